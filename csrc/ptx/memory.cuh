@@ -1,0 +1,102 @@
+// Loads, stores, atomics and fences of the generic proxy.
+#pragma once
+
+namespace dg::ptx {
+
+// The block's dynamic shared memory, aligned to 1024 bytes.
+DG_DEVICE void* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+
+DG_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+DG_DEVICE u32 cluster_address(const void* pointer, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Stores Count (2 or 4) matrices of 8 x 8 16-bit values. Lane l gives the address of row l % 8 of
+// matrix l / 8, and holds in words[i] columns 2 * (l % 4) and the next of row l / 4 of matrix i.
+template <int Count, bool Transpose> DG_DEVICE void store_matrices(void* row, const u32* words) {
+  const u32 address = shared_address(row);
+  if constexpr (Count == 2) {
+    static_assert(Transpose);
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                 ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
+  } else if constexpr (Transpose) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  }
+}
+
+// Weak accesses to global memory that another GPU may use: only a release and an acquire order them.
+DG_DEVICE Bytes16 load_global(const void* source) {
+  Bytes16 data;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(data.word[0]), "=r"(data.word[1]), "=r"(data.word[2]), "=r"(data.word[3])
+               : "l"(source) : "memory");
+  return data;
+}
+
+DG_DEVICE void store_global(void* target, const Bytes16& data) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"l"(target), "r"(data.word[0]), "r"(data.word[1]), "r"(data.word[2]),
+                 "r"(data.word[3]) : "memory");
+}
+
+DG_DEVICE void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+// Drops an aligned 128-byte line from L2 without writing it back: a weak write of unknown values.
+DG_DEVICE void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+// Strong accesses, at system scope.
+#define DG_STRONG_ACCESSES(Type, suffix, constraint)                         \
+  DG_DEVICE Type load_acquire(const Type* source) {                          \
+    Type value;                                                              \
+    asm volatile("ld.acquire.sys.global." suffix " %0, [%1];"                \
+                 : "=" constraint(value) : "l"(source) : "memory");          \
+    return value;                                                            \
+  }                                                                          \
+  DG_DEVICE void store_relaxed(Type* target, Type value) {                   \
+    asm volatile("st.relaxed.sys.global." suffix " [%0], %1;"                \
+                 ::"l"(target), constraint(value) : "memory");               \
+  }
+DG_STRONG_ACCESSES(u16, "u16", "h")
+DG_STRONG_ACCESSES(u32, "u32", "r")
+DG_STRONG_ACCESSES(u64, "u64", "l")
+#undef DG_STRONG_ACCESSES
+
+// With a store_relaxed after it, a release of all that this thread has written or observed.
+DG_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Relaxed, among the threads of this GPU. Each returns the old value.
+DG_DEVICE u32 atomic_add(u32* target, u32 value) {
+  u32 old;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(old) : "l"(target), "r"(value) : "memory");
+  return old;
+}
+
+DG_DEVICE u32 atomic_or(u32* target, u32 value) {
+  u32 old;
+  asm volatile("atom.relaxed.gpu.global.or.b32 %0, [%1], %2;"
+               : "=r"(old) : "l"(target), "r"(value) : "memory");
+  return old;
+}
+
+}  // namespace dg::ptx

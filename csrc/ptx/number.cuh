@@ -1,0 +1,28 @@
+// Conversions and bit arithmetic. All rounding is to nearest even, and overflow gives inf.
+#pragma once
+
+namespace dg::ptx {
+
+DG_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+DG_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+DG_DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DG_DEVICE int lowest_bit(u32 mask) { return __ffs(mask) - 1; }
+
+// Two values of the 16-bit type T in one word; `low` has the lower address.
+template <class T> DG_DEVICE u32 pack(float low, float high) {
+  u32 word;
+  if constexpr (same_type<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+DG_DEVICE float widen(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+}  // namespace dg::ptx

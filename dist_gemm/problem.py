@@ -1,0 +1,122 @@
+"""A call's arguments, checked and frozen. Nothing here reads a tensor's values."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Operands(NamedTuple):
+    """What may change between two calls of the same Problem."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    alpha: float | torch.Tensor = 1.0
+    bias: torch.Tensor | None = None
+    residual: torch.Tensor | None = None
+    out: torch.Tensor | None = None
+
+
+class Options(NamedTuple):
+    """The arguments that are not operands, as the caller gave them."""
+
+    out_dtype: torch.dtype | None = None
+    scatter_dim: int = 0
+    reduce_op: str = "sum"
+    wire_dtype: torch.dtype | None = None
+
+
+class Layout(NamedTuple):
+    """All that matters about a tensor but its address and values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool  # its first element lies on a 16-byte boundary
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Layout":
+        aligned = tensor.data_ptr() % 16 == 0
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """How the sum over two or more ranks is made and shared out."""
+
+    rank: int
+    world_size: int
+    dim: int  # of the product; never negative
+    average: bool
+    wire_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Problem:
+    device: torch.device
+    a: Layout
+    b: Layout
+    bias: Layout | None
+    residual: Layout | None
+    out: Layout | None
+    out_dtype: torch.dtype
+    scatter: Scatter | None  # None for a local product, and for a group of one
+
+    @property
+    def batches(self) -> int:
+        """How many matrices `b` holds."""
+        return self.b.shape[0] if len(self.b.shape) == 3 else 1
+
+    @property
+    def m(self) -> int:
+        """The rows that meet one matrix of `b`."""
+        return self.a.shape[1] if len(self.b.shape) == 3 else math.prod(self.a.shape[:-1])
+
+    @property
+    def n(self) -> int:
+        return self.b.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.b.shape[-2]
+
+    @property
+    def product_shape(self) -> tuple[int, ...]:
+        return (*self.a.shape[:-1], self.n)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """This rank's shard of the product."""
+        shape = list(self.product_shape)
+        if scatter := self.scatter:
+            shard = shard_range(shape[scatter.dim], scatter.rank, scatter.world_size)
+            shape[scatter.dim] = len(shard)
+        return tuple(shape)
+
+    def agreed_fields(self) -> dict[str, str]:
+        """What every rank of the group must pass alike, by the names that users know."""
+        assert self.scatter is not None
+        return {
+            "the product's shape": str(list(self.product_shape)),
+            "b's batch size": str(self.batches),
+            "scatter_dim": str(self.scatter.dim),
+            "reduce_op": "avg" if self.scatter.average else "sum",
+            "wire_dtype": str(self.scatter.wire_dtype),
+            "out_dtype": str(self.out_dtype),
+        }
+
+
+def shard_range(size: int, rank: int, world_size: int) -> range:
+    """The indices that `rank` owns when `size` of them are shared out as by `torch.chunk`."""
+    for name, value, least in ("size", size, 0), ("rank", rank, 0), ("world_size", world_size, 1):
+        if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+            raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+        if value < least:
+            raise ValueError(f"{name} must be at least {least}, got {value}")
+    if rank >= world_size:
+        raise ValueError(f"rank must be below world_size ({world_size}), got {rank}")
+    chunk = -(-size // world_size)
+    return range(min(rank * chunk, size), min((rank + 1) * chunk, size))
