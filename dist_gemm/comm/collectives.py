@@ -1,0 +1,90 @@
+"""The portable backend's traffic, on torch.distributed, with deadlines where gloo carries it."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from dist_gemm import settings
+from dist_gemm.comm.group import Group
+
+_TAG = 0x6467  # apart from the caller's own sends, whose tag is 0 by default
+
+
+def check_carries(group: Group, device: torch.device) -> None:
+    """Raises if `all_to_all` could not move tensors on `device`."""
+    if not _through_gloo(group, device) and device.type not in group.transports:
+        raise ValueError(
+            f"a is on {device}, but group carries only {' and '.join(group.transports)} tensors; "
+            "move the operands, or make the group with backend='cpu:gloo,cuda:nccl'"
+        )
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if capturing and _through_gloo(group, device):
+        raise RuntimeError(
+            "the portable backend cannot be captured in a CUDA graph on a gloo group, which "
+            "sends through the host; use an NCCL group, or call it eagerly"
+        )
+
+
+def compare(group: Group, fields: dict[str, str]) -> None:
+    """`group.agree`, for every call: where it can, it spares the store, which all ranks share."""
+    if group.transports.get("cpu") == "gloo":
+        digest = hashlib.blake2b(repr(fields).encode(), digest_size=16).digest()
+        mine = torch.frombuffer(bytearray(digest), dtype=torch.uint8)
+        everyone = mine.repeat(group.size, 1)
+        _swap(group, [mine] * group.size, everyone.unbind())
+        if torch.equal(everyone, mine.expand_as(everyone)):
+            return
+    group.agree(fields)
+
+
+def all_to_all(group: Group, rows: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
+    """Sends the next `counts[r]` of the contiguous `rows` to each rank r.
+
+    Returns what each rank sent to this one, stacked in rank order.
+    """
+    mine = counts[group.rank]
+    shape = (group.size, mine, *rows.shape[1:])
+    if not _through_gloo(group, rows.device):
+        inbox = rows.new_empty(shape)
+        dist.all_to_all_single(
+            inbox.flatten(0, 1), rows, [mine] * group.size, list(counts), group.process_group
+        )
+        return inbox
+    pieces = rows.cpu().split(list(counts))
+    inbox = torch.empty(shape, dtype=rows.dtype, device="cpu")
+    inbox[group.rank] = pieces[group.rank]
+    _swap(group, pieces, inbox.unbind())
+    return inbox.to(rows.device)
+
+
+def _through_gloo(group: Group, device: torch.device) -> bool:
+    on_host = group.transports.get("cpu")
+    return on_host == "gloo" and group.transports.get(device.type, on_host) == "gloo"
+
+
+def _swap(group: Group, outbox: Sequence[torch.Tensor], inbox: Sequence[torch.Tensor]) -> None:
+    """Pairwise sends, since gloo's collectives cannot say which peer is missing."""
+    deadline = time.monotonic() + settings.current().timeout
+    transport = group.process_group
+    pending: list[tuple[int, dist.Work]] = []
+    errors: dict[int, RuntimeError] = {}
+    for start, boxes in (transport.recv, inbox), (transport.send, outbox):
+        for peer, box in enumerate(boxes):
+            if peer != group.rank and box.numel():
+                try:
+                    pending.append((peer, start([box], peer, _TAG)))
+                except RuntimeError as error:
+                    errors[peer] = error
+    for peer, work in pending:
+        try:
+            # gloo reads a wait of 0 ms as "the group's own timeout".
+            work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
+        except RuntimeError as error:
+            errors.setdefault(peer, error)
+    if errors:
+        cause = next(iter(errors.values()))
+        raise group.fail_waiting(sorted(errors), "exchanging partial products") from cause

@@ -1,0 +1,205 @@
+"""The ranks of a call: who they are, how their hosts talk, and whether they have failed."""
+
+import json
+import os
+import threading
+import weakref
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_process_group_store, _world
+
+from dist_gemm import settings
+from dist_gemm.comm.store import wait_for_keys
+from dist_gemm.errors import PeerTimeoutError
+
+
+class Group:
+    """What the library keeps about one process group. Get it from `resolve`."""
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self.process_group = process_group
+        self.rank: int = dist.get_rank(process_group)
+        self.size: int = dist.get_world_size(process_group)
+        self.global_ranks: list[int] = dist.get_process_group_ranks(process_group)
+        self.is_world = self.global_ranks == list(range(dist.get_world_size()))
+        # Device type -> torch.distributed's backend for it, such as {"cuda": "nccl"}.
+        self.transports: dict[str, str] = dict(
+            pair.split(":") for pair in dist.get_backend_config(process_group).split(",")
+        )
+        self.link: Any = None  # the kernel backend's state
+        self.failure: BaseException | None = None
+        self._turn = 0
+        self._lock = threading.Lock()
+
+    def name_ranks(self, ranks: Iterable[int]) -> str:
+        """Ranks of this group for a message, by the numbers that the launcher's logs show."""
+        ranks = list(ranks)
+        in_job = [self.global_ranks[rank] for rank in ranks]
+        text = f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, in_job))}"
+        return text if in_job == ranks else f"{text} ({', '.join(map(str, ranks))} in the group)"
+
+    def exchange(self, topic: str, value: Any) -> list[Any]:
+        """Every rank's small JSON `value`, in rank order. Collective; uses no device."""
+        self.raise_if_failed()
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
+        message = json.dumps([topic, value])
+        with self._lock:
+            try:
+                topics, values = zip(*map(json.loads, self._gather(topic, message)), strict=True)
+            except dist.DistError as error:
+                raise self.fail(
+                    PeerTimeoutError(
+                        f"{self.name_ranks([self.rank])} lost torch.distributed's store at "
+                        f"{topic!r}: the process that hosts it (rank 0, or the launcher) has ended"
+                    )
+                ) from error
+        if len(set(topics)) > 1:
+            raise self.fail(
+                RuntimeError(
+                    f"the ranks are out of step: {self._who_has_what(map(repr, topics))}. All "
+                    "ranks of a group must make the same calls, with the same shapes, in one order"
+                )
+            )
+        return list(values)
+
+    def agree(self, fields: dict[str, str]) -> None:
+        """Raises ValueError on all ranks unless they all pass the same `fields`. Collective."""
+        everyone = self.exchange("comparing a call's arguments", fields)
+        differences = []
+        for name in dict.fromkeys(name for theirs in everyone for name in theirs):
+            values = [theirs.get(name, "nothing") for theirs in everyone]
+            if len(set(values)) > 1:
+                differences.append(f"{name}: {self._who_has_what(values)}")
+        if differences:
+            raise ValueError(f"the ranks must agree on {'. They must agree on '.join(differences)}")
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Makes the group refuse all further work with its first error. Returns `error`."""
+        if self.failure is None:
+            self.failure = _copy(error)
+        return error
+
+    def fail_waiting(self, missing: Iterable[int], what: str) -> BaseException:
+        """`fail`, for peers that did not come in time."""
+        return self.fail(
+            PeerTimeoutError(
+                f"{self.name_ranks([self.rank])} gave up waiting for {self.name_ranks(missing)} "
+                f"while {what} (timeout: {settings.current().timeout:g} s). A rank has died, "
+                "stalled or skipped a call; if it is only slow, raise the timeout with "
+                "dist_gemm.configure(timeout=...) or DIST_GEMM_TIMEOUT"
+            )
+        )
+
+    def raise_if_failed(self) -> None:
+        if self.failure is not None:
+            raise _copy(self.failure)
+
+    def _who_has_what(self, values: Iterable[str]) -> str:
+        holders: dict[str, list[int]] = {}
+        for rank, value in enumerate(values):
+            holders.setdefault(value, []).append(rank)
+        return "; ".join(f"{value} on {self.name_ranks(ranks)}" for value, ranks in holders.items())
+
+    @cached_property
+    def _store(self) -> dist.Store:
+        # torchrun's store outlives a process group, and the next group reuses its name.
+        store = _get_process_group_store(self.process_group)
+        prefix = f"dist_gemm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        life = store.add(f"{prefix}/lives/{self.global_ranks[self.rank]}", 1)
+        return dist.PrefixStore(f"{prefix}/{life}", store)
+
+    def _gather(self, topic: str, message: str) -> list[bytes]:
+        store, timeout = self._store, settings.current().timeout
+        self._turn += 1
+        keys = [f"{self._turn}/{rank}" for rank in self.global_ranks]
+        store.set(keys[self.rank], message)
+        if missing := wait_for_keys(store, keys, timeout):
+            raise self.fail_waiting(missing, f"at the step {topic!r}")
+        messages = [store.get(key) for key in keys]
+        # Whoever wrote in this turn has finished reading the last one.
+        store.delete_key(f"{self._turn - 1}/{self.global_ranks[self.rank]}")
+        # The job's rank 0 may host the store, so it must not leave while others still read.
+        if self.global_ranks[self.rank] == 0:
+            receipts = [f"{key}/read" for key in keys if key != keys[self.rank]]
+            wait_for_keys(store, receipts, timeout)
+            for receipt in receipts:
+                store.delete_key(receipt)
+        elif 0 in self.global_ranks:
+            store.set(f"{keys[self.rank]}/read", "")
+        return messages
+
+
+def _copy(error: BaseException) -> BaseException:
+    """`error` without its traceback, whose frames would keep tensors alive."""
+    return type(error)(*error.args)
+
+
+_groups: dict[object, Group] = {}
+_meshes: dict[int, weakref.ref[dist.ProcessGroup]] = {}  # by id: hashing a mesh is slow
+_live = _world.pg_map  # torch empties this in place when groups are destroyed
+
+
+def resolve(group: object) -> Group:
+    """The Group of a ProcessGroup or a 1-D DeviceMesh; of the default group for None."""
+    if group is None:
+        group = _world.default_pg
+    elif mesh_group := _meshes.get(id(group)):
+        group = mesh_group() or group
+    try:
+        if group in _live:
+            return _groups[group]
+    except (KeyError, TypeError):
+        pass
+    return _resolve_new(group)
+
+
+def all_groups() -> list[Group]:
+    """The groups in use, and the destroyed ones whose `link` is still to be freed."""
+    forget_destroyed()
+    return list(_groups.values())
+
+
+def forget_destroyed() -> None:
+    """Lets go of destroyed process groups, so that torch closes their threads and sockets."""
+    for process_group, group in list(_groups.items()):
+        if process_group not in _live and group.link is None:
+            _groups.pop(process_group, None)
+
+
+def _resolve_new(group: object) -> Group:
+    if group is None:
+        raise ValueError(
+            "group is None and torch.distributed has no default group; call dist_gemm.init() "
+            "first, on every rank"
+        )
+    if isinstance(group, DeviceMesh):
+        group = _group_of_mesh(group)
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this rank is not a member of group; only its members may make the call")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a ProcessGroup, a 1-D DeviceMesh or None, got {type(group).__name__}"
+        )
+    if group not in _live:
+        raise ValueError("group has been destroyed; make a new one with torch.distributed")
+    forget_destroyed()
+    return _groups.get(group) or _groups.setdefault(group, Group(group))
+
+
+def _group_of_mesh(mesh: DeviceMesh) -> dist.ProcessGroup:
+    if mesh.ndim != 1:
+        raise ValueError(
+            f"group must be a 1-D DeviceMesh, got one of shape {list(mesh.shape)}; pick a "
+            "dimension, as in mesh['tp']"
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError("this rank is not a member of group; only its members may make the call")
+    process_group = mesh.get_group()
+    _meshes[id(mesh)] = weakref.ref(process_group)
+    weakref.finalize(mesh, _meshes.pop, id(mesh), None)
+    return process_group

@@ -1,0 +1,184 @@
+"""Checks a call's arguments, before anything is launched or sent."""
+
+import numbers
+from collections.abc import Sequence
+
+import torch
+
+from dist_gemm.overlap import overlap, overlaps_itself, same_view
+from dist_gemm.problem import FLOAT_DTYPES, Layout, Operands, Options, Problem, Scatter
+
+_FLOATS = "torch.bfloat16, torch.float16 or torch.float32"
+_UNWRAP = {"DTensor": "its .to_local()", "AsyncCollectiveTensor": "its .wait()"}
+
+
+def describe(operands: Operands, options: Options, rank: int = 0, world_size: int = 1) -> Problem:
+    """The Problem of a call. Makes every check that holds for all calls with these layouts."""
+    a, b, alpha, bias, residual, out = operands
+    _check_tensor("a", a, a)
+    _check_tensor("b", b, a)
+    for name, tensor in ("bias", bias), ("residual", residual), ("out", out):
+        if tensor is not None:
+            _check_tensor(name, tensor, a)
+    _check_factors(a, b)
+    _check_alpha(alpha, a.device)
+    out_dtype = _out_dtype(options.out_dtype, a, out)
+    scatter = _scatter(options, a.dim(), out_dtype, rank, world_size)
+    problem = Problem(
+        device=a.device,
+        a=Layout.of(a),
+        b=Layout.of(b),
+        bias=None if bias is None else Layout.of(bias),
+        residual=None if residual is None else Layout.of(residual),
+        out=None if out is None else Layout.of(out),
+        out_dtype=out_dtype,
+        scatter=scatter if world_size > 1 else None,
+    )
+    _check_shape("bias", bias, (problem.n,), "one value for each of b's columns")
+    meaning = "that of the product"
+    if world_size > 1:
+        meaning = (
+            f"rank {rank}'s shard of the {list(problem.product_shape)} product along "
+            f"dimension {scatter.dim} (see dist_gemm.shard_range)"
+        )
+    _check_shape("residual", residual, problem.result_shape, meaning)
+    _check_shape("out", out, problem.result_shape, meaning)
+    if out is not None and overlaps_itself(out):
+        raise ValueError(
+            f"out overlaps itself (shape {list(out.shape)}, strides {list(out.stride())}), as an "
+            "expanded tensor does; pass one whose elements each have their own memory"
+        )
+    return problem
+
+
+def check_call(operands: Operands) -> None:
+    """The checks that depend on the tensors themselves. `describe` must have passed."""
+    a, b, alpha, bias, residual, out = operands
+    if (
+        a.requires_grad
+        or b.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+        or (out is not None and out.requires_grad)
+        or (type(alpha) is not float and getattr(alpha, "requires_grad", False))
+    ) and torch.is_grad_enabled():
+        name = next(k for k, v in operands._asdict().items() if getattr(v, "requires_grad", False))
+        raise ValueError(
+            f"{name} requires a gradient, which dist_gemm cannot give; call it under "
+            f"torch.no_grad() or torch.inference_mode(), or pass {name}.detach()"
+        )
+    if out is None:
+        return
+    for name, tensor in ("a", a), ("b", b), ("bias", bias), ("alpha", alpha):
+        if isinstance(tensor, torch.Tensor) and overlap(out, tensor):
+            raise ValueError(f"out overlaps {name} in memory; pass an out with memory of its own")
+    if residual is None or residual is out:
+        return
+    if overlap(out, residual) and not same_view(out, residual):
+        raise ValueError(
+            "out overlaps residual in memory; they must be the very same view, or be disjoint"
+        )
+
+
+def _check_tensor(name: str, tensor: object, a: torch.Tensor) -> None:
+    _check_plain(name, tensor)
+    assert isinstance(tensor, torch.Tensor)
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must have dtype {_FLOATS}, got {tensor.dtype}")
+    if tensor.device != a.device:
+        raise ValueError(f"{name} must be on a's device, {a.device}, but is on {tensor.device}")
+
+
+def _check_plain(name: str, tensor: object) -> None:
+    """Only a tensor with an address and strides of its own can go to a kernel."""
+    kind = type(tensor)
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {kind.__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        given = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
+        raise TypeError(f"{name} must be a dense, strided tensor, got {given}")
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        remedy = _UNWRAP.get(kind.__name__, "the plain tensor that it wraps")
+        raise TypeError(f"{name} must be a plain torch.Tensor, got {kind.__name__}; pass {remedy}")
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, and has no values; move it to a real one")
+
+
+def _check_factors(a: torch.Tensor, b: torch.Tensor) -> None:
+    if a.dtype != b.dtype:
+        raise TypeError(f"a and b must have the same dtype, got {a.dtype} and {b.dtype}")
+    shapes = f"a is {list(a.shape)} and b is {list(b.shape)}"
+    if a.dim() == 0:
+        raise ValueError(f"a must be [..., K], but {shapes}")
+    if b.dim() not in (2, 3):
+        raise ValueError(f"b must be [K, N], or [B, K, N] for a batch, but {shapes}")
+    if b.dim() == 3 and (a.dim() != 3 or a.shape[0] != b.shape[0]):
+        raise ValueError(f"with b [B, K, N], a must be [B, M, K], but {shapes}")
+    if a.shape[-1] != b.shape[-2]:
+        hint = "; for a Linear's weight, pass weight.t()" if a.shape[-1] == b.shape[-1] else ""
+        raise ValueError(f"a [..., K] and b [K, N] must have the same K, but {shapes}{hint}")
+
+
+def _check_alpha(alpha: object, device: torch.device) -> None:
+    if not isinstance(alpha, torch.Tensor):
+        if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real):
+            raise TypeError(
+                f"alpha must be a float or a one-element tensor, got {type(alpha).__name__}"
+            )
+        return
+    _check_plain("alpha", alpha)
+    if alpha.numel() != 1:
+        raise ValueError(f"alpha must have one element, got shape {list(alpha.shape)}")
+    if alpha.is_complex() or alpha.dtype == torch.bool:
+        raise TypeError(f"alpha must hold a real number, got dtype {alpha.dtype}")
+    if alpha.device != device and not alpha.is_cpu:
+        raise ValueError(
+            f"alpha must be on a's device, {device}, or on the CPU, but is on {alpha.device}"
+        )
+
+
+def _check_dtype(name: str, dtype: object) -> None:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be {_FLOATS}, got {dtype!r}")
+
+
+def _out_dtype(asked: torch.dtype | None, a: torch.Tensor, out: torch.Tensor | None) -> torch.dtype:
+    _check_dtype("out_dtype", asked)
+    if out is None:
+        return asked or a.dtype
+    if asked not in (None, out.dtype):
+        raise TypeError(f"out has dtype {out.dtype}, but out_dtype is {asked}; leave out_dtype out")
+    return out.dtype
+
+
+def _scatter(
+    options: Options, dims: int, out_dtype: torch.dtype, rank: int, world_size: int
+) -> Scatter:
+    dim = options.scatter_dim
+    if isinstance(dim, bool) or not isinstance(dim, numbers.Integral):
+        raise TypeError(f"scatter_dim must be an int, got {type(dim).__name__}")
+    if not -dims <= dim < dims:
+        raise ValueError(
+            f"scatter_dim must be from {-dims} to {dims - 1} for a {dims}-D product, got {dim}"
+        )
+    if not isinstance(options.reduce_op, str):
+        raise TypeError(f"reduce_op must be the string 'sum' or 'avg', got {options.reduce_op!r}")
+    if options.reduce_op not in ("sum", "avg"):
+        raise ValueError(f"reduce_op must be 'sum' or 'avg', got {options.reduce_op!r}")
+    _check_dtype("wire_dtype", options.wire_dtype)
+    return Scatter(
+        rank=rank,
+        world_size=world_size,
+        dim=int(dim) % dims,
+        average=options.reduce_op == "avg",
+        wire_dtype=options.wire_dtype or out_dtype,
+    )
+
+
+def _check_shape(
+    name: str, tensor: torch.Tensor | None, shape: Sequence[int], meaning: str
+) -> None:
+    if tensor is not None and tuple(tensor.shape) != tuple(shape):
+        raise ValueError(
+            f"{name} must have shape {list(shape)}, {meaning}, got {list(tensor.shape)}"
+        )
