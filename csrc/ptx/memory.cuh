@@ -65,20 +65,20 @@ DG_DEVICE void discard_line(const void* line) {
 }
 
 // Strong accesses, at system scope.
-#define DG_STRONG_ACCESSES(Type, suffix, constraint)                         \
+#define DG_STRONG_ACCESSES(Type, Register, suffix, constraint)               \
   DG_DEVICE Type load_acquire(const Type* source) {                          \
-    Type value;                                                              \
+    Register value;                                                          \
     asm volatile("ld.acquire.sys.global." suffix " %0, [%1];"                \
                  : "=" constraint(value) : "l"(source) : "memory");          \
     return value;                                                            \
   }                                                                          \
   DG_DEVICE void store_relaxed(Type* target, Type value) {                   \
     asm volatile("st.relaxed.sys.global." suffix " [%0], %1;"                \
-                 ::"l"(target), constraint(value) : "memory");               \
+                 ::"l"(target), constraint(Register(value)) : "memory");     \
   }
-DG_STRONG_ACCESSES(u16, "u16", "h")
-DG_STRONG_ACCESSES(u32, "u32", "r")
-DG_STRONG_ACCESSES(u64, "u64", "l")
+DG_STRONG_ACCESSES(u8, u32, "u8", "r")
+DG_STRONG_ACCESSES(u32, u32, "u32", "r")
+DG_STRONG_ACCESSES(u64, u64, "u64", "l")
 #undef DG_STRONG_ACCESSES
 
 // With a store_relaxed after it, a release of all that this thread has written or observed.

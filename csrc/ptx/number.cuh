@@ -5,7 +5,6 @@ namespace dg::ptx {
 
 DG_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DG_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
-DG_DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DG_DEVICE int lowest_bit(u32 mask) { return __ffs(mask) - 1; }
 
 // Two values of the 16-bit type T in one word; `low` has the lower address.

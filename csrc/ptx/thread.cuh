@@ -25,7 +25,6 @@ DG_SPECIAL_REGISTER(grid_clusters, "nclusterid.x")
 DG_DEVICE void sync_warp() { __syncwarp(); }
 DG_DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DG_DEVICE u32 from_lane(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
-DG_DEVICE u32 or_across_warp(u32 value) { return __reduce_or_sync(~0u, value); }
 
 // True in one lane, the same one each time. The compiler keeps such a branch's values uniform.
 DG_DEVICE bool elect_one() {

@@ -1,0 +1,133 @@
+// What happens to a finished sum: + bias, + residual, and a store to `out`.
+#pragma once
+
+#include <tile.cuh>
+
+namespace dg {
+
+// A tensor with any strides, in elements. A bias has only a column stride.
+template <class T> struct View {
+  static constexpr bool present = !same_type<T, Absent>;
+  T* data;
+  i64 batch_stride, row_stride, col_stride;
+
+  DG_DEVICE T& at(const Tile& place) const {
+    return data[place.batch * batch_stride + place.row * row_stride + place.col * col_stride];
+  }
+
+  // Only where columns are contiguous and the address is aligned.
+  template <int Count> DG_DEVICE Packed<T, Count>& run_at(const Tile& place) const {
+    T* first = data + place.batch * batch_stride + place.row * row_stride + place.col;
+    return *reinterpret_cast<Packed<T, Count>*>(first);
+  }
+};
+
+// With `Aligned`, the rows of all three tensors are whole, contiguous, aligned runs of 8 elements.
+template <class OutType, class Bias, class Residual, bool Aligned> struct Epilogue {
+  using Out = OutType;
+  static constexpr bool aligned = Aligned;
+  static constexpr bool adds = View<Bias>::present || View<Residual>::present;
+  static constexpr int residual_bytes = View<Residual>::present ? sizeof(Residual) : 0;
+
+  View<Out> out;
+  View<Bias> bias;
+  View<Residual> residual;
+
+  // `place` is in this rank's result, and `col` in the whole product.
+  DG_DEVICE float apply(float value, const Tile& place, int col) const {
+    if constexpr (View<Bias>::present) value += to_float(bias.at({0, 0, col}));
+    if constexpr (View<Residual>::present) value += to_float(residual.at(place));
+    return value;
+  }
+
+  DG_DEVICE void store(float value, const Tile& place) const { out.at(place) = round_to<Out>(value); }
+
+  // The same for aligned runs of columns, with the loads apart so that many can be in flight.
+  template <int Count> using BiasRun = Packed<Bias, Count>;
+  template <int Count> using ResidualRun = Packed<Residual, Count>;
+
+  template <int Count> DG_DEVICE void load(BiasRun<Count>& run, int col) const {
+    if constexpr (View<Bias>::present) run = bias.template run_at<Count>({0, 0, col});
+  }
+
+  template <int Count> DG_DEVICE void load(ResidualRun<Count>& run, const Tile& place) const {
+    if constexpr (View<Residual>::present) run = residual.template run_at<Count>(place);
+  }
+
+  template <int Count>
+  DG_DEVICE void apply(float* values, const BiasRun<Count>& bias_run,
+                       const ResidualRun<Count>& residual_run) const {
+    DG_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      if constexpr (View<Bias>::present) values[i] += bias_run[i];
+      if constexpr (View<Residual>::present) values[i] += residual_run[i];
+    }
+  }
+
+  template <int Count> DG_DEVICE void store(const float* values, const Tile& place) const {
+    out.template run_at<Count>(place) = Packed<Out, Count>::round(values);
+  }
+};
+
+// The epilogue of a local product, on a thread's accumulators.
+template <class Config, class Epilogue> struct FragmentEpilogue {
+  static constexpr int run = Epilogue::aligned && !Config::swap_ab ? 2 : 1;
+
+  Epilogue epilogue;
+  Shape shape;
+
+  // Has the tile's residual in L2 by the time that it is needed.
+  DG_DEVICE void prefetch(const Tile& tile, int warp) const {
+    if constexpr (Epilogue::aligned && Epilogue::residual_bytes > 0) {
+      constexpr int line = 128 / Epilogue::residual_bytes;
+      constexpr int lines = ceil_div(Config::tile_cols, line);
+      DG_NO_UNROLL
+      for (int i = warp * warp_size + ptx::lane_index(); i < Config::tile_rows * lines;
+           i += Config::consumer_warps * warp_size) {
+        const Tile place{tile.batch, tile.row + i / lines, tile.col + i % lines * line};
+        if (inside(place)) ptx::prefetch_line(&epilogue.residual.at(place));
+      }
+    }
+  }
+
+  DG_DEVICE void apply(const Tile& tile, Fragment<Config>& fragment, float alpha) const {
+    fragment.scale(alpha);
+    if constexpr (Epilogue::adds) {
+      for_each_run(tile, fragment, [&](float* values, const Tile& place, bool is_inside) {
+        if constexpr (run == 1) {
+          if (is_inside) *values = epilogue.apply(*values, place, place.col);
+        } else {
+          typename Epilogue::template BiasRun<run> bias{};
+          typename Epilogue::template ResidualRun<run> residual{};
+          if (place.col < shape.cols) epilogue.load(bias, place.col);
+          if (is_inside) epilogue.load(residual, place);
+          epilogue.apply(values, bias, residual);
+        }
+      });
+    }
+  }
+
+  DG_DEVICE void store(const Tile& tile, Fragment<Config>& fragment) const {
+    for_each_run(tile, fragment, [&](float* values, const Tile& place, bool is_inside) {
+      if (!is_inside) return;
+      if constexpr (run == 1) epilogue.store(*values, place);
+      else epilogue.template store<run>(values, place);
+    });
+  }
+
+ private:
+  DG_DEVICE bool inside(const Tile& place) const {
+    return place.row < shape.rows && place.col < shape.cols;
+  }
+
+  template <class Visit>
+  DG_DEVICE void for_each_run(const Tile& tile, Fragment<Config>& fragment, Visit visit) const {
+    DG_UNROLL
+    for (int i = 0; i < fragment.size; i += run) {
+      const Tile place{tile.batch, tile.row + fragment.row(i), tile.col + fragment.col(i)};
+      visit(&fragment.value[i], place, inside(place));
+    }
+  }
+};
+
+}  // namespace dg

@@ -1,0 +1,57 @@
+// A ring of slots in shared memory, which one side fills and the other empties.
+#pragma once
+
+#include <deadline.cuh>
+
+namespace dg {
+
+template <int Slots> struct RingBarriers {
+  Mbarrier filled[Slots];   // fillers arrive, readers wait: the slot holds new data
+  Mbarrier emptied[Slots];  // readers arrive, fillers wait: the slot may be overwritten
+
+  // By a whole warp.
+  DG_DEVICE void init(int fillers, int readers) {
+    for (int slot = ptx::lane_index(); slot < Slots; slot += warp_size) {
+      ptx::init(&filled[slot], fillers);
+      ptx::init(&emptied[slot], readers);
+    }
+  }
+};
+
+// One thread's place in the ring.
+template <int Slots> class Ring {
+ public:
+  DG_DEVICE Ring(RingBarriers<Slots>& barriers, Waiter& waiter)
+      : barriers(barriers), waiter(waiter) {}
+
+  DG_DEVICE Mbarrier* filled() const { return &barriers.filled[slot]; }
+  DG_DEVICE Mbarrier* emptied() const { return &barriers.emptied[slot]; }
+
+  DG_DEVICE void wait_filled() { waiter.wait(filled(), lap); }
+  // On the first lap this waits for the phase before the first, which counts as over.
+  DG_DEVICE void wait_emptied() { waiter.wait(emptied(), lap ^ 1); }
+  DG_DEVICE bool is_emptied() const { return ptx::test_wait(emptied(), lap ^ 1); }
+  DG_DEVICE bool stalled() const { return waiter.stalled; }
+
+  DG_DEVICE void advance() {
+    if (++slot == Slots) {
+      slot = 0;
+      lap ^= 1;
+    }
+  }
+
+  // Keeps the filler's block alive until the last arrival from another block has reached it.
+  DG_DEVICE void wait_all_emptied() {
+    DG_NO_UNROLL
+    for (int i = 0; i < Slots; ++i, advance()) wait_emptied();
+  }
+
+  int slot = 0;
+
+ private:
+  u32 lap = 0;
+  RingBarriers<Slots>& barriers;
+  Waiter& waiter;
+};
+
+}  // namespace dg

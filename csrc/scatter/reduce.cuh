@@ -1,0 +1,170 @@
+// The owner's half of a reduce-scatter: sum the inbox's slots in rank order, and finish the result.
+// It knows nothing of tiles or tensor cores, so any warp can run it, in any kernel.
+#pragma once
+
+#include <epilogue.cuh>
+#include <order.cuh>
+#include <scatter/exchange.cuh>
+#include <scatter/signal.cuh>
+
+namespace dg {
+
+template <int Peers, class Wire, class Epilogue> struct Reduction {
+  Exchange exchange;
+  Epilogue epilogue;
+  Order cells;           // all of the product's, in about the order in which they are sent
+  int cells_per_ticket;  // of which about one is this rank's
+  int average;
+  int discard;  // whether inbox lines can be dropped from L2 once read, saving their write-back
+
+  // Run by `warps` warps of the grid, each starting whenever it is free. With `Signalled` they wait
+  // for each cell; without, a barrier has done so. A cell that never comes gives NaN.
+  template <bool Signalled> DG_DEVICE void run(const Call<Peers>& call, int warps) const {
+    const u32 tickets = ceil_div(cells.count, cells_per_ticket);
+    bool greeted = false, sound = true;
+    u32 drawn = ptx::from_lane(call.draw_ticket(), 0);
+    for (u32 ticket; (ticket = drawn & ~Control::failing) < tickets;) {
+      if (Signalled && ticket == 0) call.greet(exchange.signature);
+      if (drawn & Control::failing) sound = false;
+      if (!greeted) sound = sound && call.await_greetings(exchange.signature);
+      greeted = true;
+
+      const int index = ticket * cells_per_ticket + ptx::lane_index();
+      const bool in_ticket = ptx::lane_index() < cells_per_ticket && index < cells.count;
+      const Tile candidate = cells[in_ticket ? index : 0];
+      const u32 owned = ptx::ballot(in_ticket && owns_any(candidate, Cell<Peers>::rows));
+      if constexpr (Signalled) {
+        for (u32 left = owned; left && sound; left &= left - 1) {
+          sound = call.await_cell(Cell<Peers>::index(exchange.shards.shape, pick(candidate, left)));
+        }
+      }
+      drawn = call.draw_ticket();
+      for (u32 left = owned; left; left &= left - 1) reduce(pick(candidate, left), call.half(), sound);
+      drawn = ptx::from_lane(drawn, 0);
+    }
+    // Each warp draws one ticket past the end, so the highest is the last.
+    if ((drawn & ~Control::failing) == tickets + warps - 1) call.close(drawn & Control::failing);
+  }
+
+ private:
+  // A lane takes 8 columns, so a warp takes 4 rows at a step.
+  static constexpr int width = 8, step_rows = 4;
+  static constexpr int wire_loads = width * sizeof(Wire) / 16;
+  static constexpr int step_loads = Peers * wire_loads + Epilogue::residual_bytes / 2;
+  // The steps whose loads are in flight together: latency is all that limits a reducing warp.
+  static constexpr int burst = step_loads <= 2 ? 8 : step_loads <= 4 ? 4 : step_loads <= 8 ? 2 : 1;
+
+  struct Step {
+    Packed<Wire, width> partial[Peers];
+    typename Epilogue::template ResidualRun<width> residual;
+  };
+
+  DG_DEVICE int rank() const { return exchange.workspace.rank; }
+
+  DG_DEVICE bool owns_any(const Tile& at, int rows) const {
+    return exchange.shards.owns_any(rank(), at, rows, Cell<Peers>::cols);
+  }
+
+  DG_DEVICE static Tile pick(const Tile& tile, u32 lanes) {
+    const int lane = ptx::lowest_bit(lanes);
+    return {int(ptx::from_lane(tile.batch, lane)), int(ptx::from_lane(tile.row, lane)),
+            int(ptx::from_lane(tile.col, lane))};
+  }
+
+  DG_DEVICE void reduce(const Tile& cell, int half, bool sound) const {
+    const Shards& shards = exchange.shards;
+    const int lane = ptx::lane_index(), col = cell.col + lane % 8 * width;
+    const bool owns_col = col + width > shards.first_col(rank()) && col < shards.end_col(rank());
+    const u8* column = exchange.address<Wire>(rank(), half, 0, 0, col);
+    typename Epilogue::template BiasRun<width> bias{};
+    if (Epilogue::aligned && owns_col) epilogue.load(bias, col);
+
+    DG_NO_UNROLL
+    for (int row = cell.row; row < cell.row + Cell<Peers>::rows; row += burst * step_rows) {
+      if (!owns_any({cell.batch, row, cell.col}, burst * step_rows)) continue;
+      // Each lane places one of the burst's rows, for all.
+      const int flat_row = shards.flat_row({cell.batch, row + lane, 0});
+      const bool owned = row + lane < shards.shape.rows &&
+                         (shards.by_column || shards.owner(flat_row, 0) == rank());
+      const int placed = owned ? shards.local_row(rank(), flat_row) : -1;
+      const auto local_row = [&](int step) {
+        const int found = ptx::from_lane(placed, step * step_rows + lane / 8);
+        return owns_col ? found : -1;
+      };
+
+      Step steps[burst];
+      DG_UNROLL
+      for (int s = 0; s < burst; ++s) {
+        if (const int at = local_row(s); at >= 0) load(steps[s], column, at, col);
+      }
+      DG_UNROLL
+      for (int s = 0; s < burst; ++s) {
+        if (const int at = local_row(s); at >= 0) finish(steps[s], bias, at, col, sound);
+      }
+      if (discard) {
+        ptx::sync_warp();
+        if (placed >= 0 && lane < burst * step_rows) {
+          drop_lines(exchange.address<Wire>(rank(), half, 0, placed, cell.col));
+        }
+      }
+    }
+  }
+
+  DG_DEVICE void load(Step& step, const u8* column, int local_row, int col) const {
+    const u8* source = column + local_row * exchange.pitch;
+    DG_UNROLL
+    for (int sender = 0; sender < Peers; ++sender, source += exchange.slot_bytes) {
+      DG_UNROLL
+      for (int i = 0; i < wire_loads; ++i) {
+        const Bytes16 data = ptx::load_global(source + 16 * i);
+        DG_UNROLL
+        for (int w = 0; w < 4; ++w) step.partial[sender].word[4 * i + w] = data.word[w];
+      }
+    }
+    if constexpr (Epilogue::aligned) epilogue.load(step.residual, place(local_row, col));
+  }
+
+  DG_DEVICE void finish(const Step& step, const typename Epilogue::template BiasRun<width>& bias,
+                        int local_row, int col, bool sound) const {
+    float sum[width];
+    DG_UNROLL
+    for (int i = 0; i < width; ++i) {
+      sum[i] = step.partial[0][i];
+      DG_UNROLL
+      for (int sender = 1; sender < Peers; ++sender) sum[i] += step.partial[sender][i];
+    }
+    if (average) {
+      DG_UNROLL
+      for (int i = 0; i < width; ++i) sum[i] /= float(Peers);
+    }
+    const float nan = ptx::float_of(0x7fffffff);
+    if constexpr (Epilogue::aligned) {
+      epilogue.apply(sum, bias, step.residual);
+      DG_UNROLL
+      for (int i = 0; i < width; ++i) sum[i] = sound ? sum[i] : nan;
+      epilogue.template store<width>(sum, place(local_row, col));
+    } else {
+      const Shards& shards = exchange.shards;
+      DG_UNROLL
+      for (int i = 0; i < width; ++i) {
+        if (col + i < shards.first_col(rank()) || col + i >= shards.end_col(rank())) continue;
+        const Tile at = place(local_row, col + i);
+        epilogue.store(sound ? epilogue.apply(sum[i], at, col + i) : nan, at);
+      }
+    }
+  }
+
+  DG_DEVICE Tile place(int local_row, int col) const {
+    return {0, local_row, col - exchange.shards.first_col(rank())};
+  }
+
+  DG_DEVICE void drop_lines(const u8* row) const {
+    DG_UNROLL
+    for (int sender = 0; sender < Peers; ++sender, row += exchange.slot_bytes) {
+      DG_UNROLL
+      for (int i = 0; i < wire_loads; ++i) ptx::discard_line(row + 128 * i);
+    }
+  }
+};
+
+}  // namespace dg

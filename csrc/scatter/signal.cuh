@@ -1,0 +1,133 @@
+// How ranks tell each other that a call has begun and that a cell has landed. docs/protocol.md
+// argues why this is enough. Every function is called by a whole warp.
+#pragma once
+
+#include <arithmetic.cuh>
+#include <scatter/workspace.cuh>
+
+namespace dg {
+
+// Spins until ready() holds in each of the first `peers` lanes, and returns whether it did. If not,
+// the call is failing: this wait ran out, or another one of this rank did.
+class PeerWait {
+ public:
+  DG_DEVICE PeerWait(const Workspace& workspace, u32 epoch) : workspace(workspace), epoch(epoch) {}
+
+  template <class Ready> DG_DEVICE bool until(int peers, Ready ready) const {
+    Deadline deadline;
+    bool missing = ptx::lane_index() < peers;
+    for (u32 pause_ns = 0;; pause_ns = smaller(pause_ns + 4, 256)) {
+      if (missing) missing = !ready(ptx::lane_index());
+      const u32 missing_peers = ptx::ballot(missing);
+      if (!missing_peers) break;
+      if (deadline.time_to_look()) {
+        if (ptx::ballot(ptx::load_acquire(tickets()) & Control::failing)) return false;
+        if (ptx::ballot(deadline.passed(workspace.timeout_ticks))) {
+          fail(Fault::peer_missing, missing_peers);
+          return false;
+        }
+      }
+      ptx::sleep_ns(pause_ns);
+    }
+    ptx::sync_warp();  // hands each lane's acquire on to the others
+    return true;
+  }
+
+  // Only a rank's first failure reaches the host: the others follow from it.
+  DG_DEVICE void fail(Fault fault, u32 peers) const {
+    if (ptx::lane_index() == 0 && !(ptx::atomic_or(tickets(), Control::failing) & Control::failing)) {
+      workspace.status->report(fault, peers, epoch);
+    }
+  }
+
+ private:
+  DG_DEVICE u32* tickets() const { return &workspace.control(workspace.rank).cell_tickets; }
+
+  const Workspace& workspace;
+  const u32 epoch;
+};
+
+// One warp's view of the call in progress.
+template <int Peers> class Call {
+ public:
+  DG_DEVICE explicit Call(const Workspace& workspace)
+      : workspace(workspace), state(ptx::load_acquire(&own().state)) {}
+
+  DG_DEVICE u32 epoch() const { return u32(state); }
+  DG_DEVICE int half() const { return epoch() % 2; }
+  // After a failed call a rank knows nothing of its peers' progress, so it never writes to them.
+  DG_DEVICE bool cut_off() const { return state >> 32; }
+
+  // Once per rank. It also says that this rank is done with the call before, and so with that half.
+  DG_DEVICE void greet(u32 signature) const {
+    if (cut_off()) return;
+    ptx::fence_system();
+    const int peer = ptx::lane_index();
+    if (peer < Peers) {
+      ptx::store_relaxed(&workspace.control(peer).greeting[half()][workspace.rank],
+                         u64(signature) << 32 | epoch());
+    }
+  }
+
+  // Whether every rank has begun the same call. A signature is never zero.
+  DG_DEVICE bool await_greetings(u32 signature) const {
+    u32 theirs = signature;
+    const bool all_came = !cut_off() && wait().until(Peers, [&](int peer) {
+      const u64 greeting = ptx::load_acquire(&own().greeting[half()][peer]);
+      theirs = u32(greeting >> 32);
+      return u32(greeting) == epoch() && theirs != 0;
+    });
+    if (!all_came) return false;
+    const u32 disagreeing = ptx::ballot(theirs != signature);
+    if (disagreeing) wait().fail(Fault::peer_disagrees, disagreeing);
+    return !disagreeing;
+  }
+
+  // Releases all that the warp has stored, by TMA or not. Each lane then flags one cell to `owners`.
+  DG_DEVICE void signal(i64 cell, u32 owners) const {
+    if (ptx::elect_one()) {
+      ptx::wait_until_stores_land<0>();
+      ptx::fence_async_global();
+    }
+    ptx::sync_warp();
+    ptx::fence_system();
+    for (; owners; owners &= owners - 1) {
+      ptx::store_relaxed(flag(ptx::lowest_bit(owners), cell, workspace.rank), u8(1));
+    }
+  }
+
+  // Whether every rank's part of the cell has landed. Clearing the flags means that none is ever
+  // stale, however the shapes change or the epoch wraps.
+  DG_DEVICE bool await_cell(i64 cell) const {
+    const auto own_flag = [&](int sender) { return flag(workspace.rank, cell, sender); };
+    if (!wait().until(Peers, [&](int sender) { return ptx::load_acquire(own_flag(sender)); })) {
+      return false;
+    }
+    if (ptx::lane_index() < Peers) ptx::store_relaxed(own_flag(ptx::lane_index()), u8(0));
+    return true;
+  }
+
+  // The ticket is in lane 0, and only waited for where it is used.
+  DG_DEVICE u32 draw_ticket() const {
+    return ptx::lane_index() == 0 ? ptx::atomic_add(&own().cell_tickets, 1) : 0;
+  }
+
+  // By the warp that drew the last ticket, when no other will wait or read the state again.
+  DG_DEVICE void close(bool failed) const {
+    if (ptx::lane_index() != 0) return;
+    ptx::store_relaxed(&own().cell_tickets, 0u);
+    ptx::store_relaxed(&own().state, u64(failed || cut_off()) << 32 | u32(epoch() + 1));
+  }
+
+ private:
+  DG_DEVICE Control& own() const { return workspace.control(workspace.rank); }
+  DG_DEVICE PeerWait wait() const { return PeerWait(workspace, epoch()); }
+  DG_DEVICE u8* flag(int owner, i64 cell, int sender) const {
+    return workspace.flags(owner, half()) + cell * Peers + sender;
+  }
+
+  const Workspace& workspace;
+  const u64 state;
+};
+
+}  // namespace dg

@@ -1,0 +1,145 @@
+// The Hopper kernel: persistent, with one function per warp role.
+//
+//   warp 0       one thread loads operand tiles into a ring of stages
+//   warps 1-3    the writer's helpers
+//   warps 4-11   consumers, in one or two warp groups: multiply, then hand the tile to the writer
+#pragma once
+
+#include <scheduler.cuh>
+#include <sm90/mma.cuh>
+#include <split_k.cuh>
+#include <writers/output_writer.cuh>
+
+namespace dg::sm90 {
+
+template <class Config, class Source, class Scheduler, class Writer> class Gemm {
+ public:
+  struct Arguments {
+    typename Source::Params source;
+    typename Writer::Params writer;
+    Schedule schedule;
+    const float* alpha_on_device;  // used in place of `alpha` unless null
+    Status* status;
+    float alpha;
+    int overlap_next_grid;
+  };
+
+  static constexpr int threads = (4 + Config::consumer_warps) * warp_size;
+
+  DG_DEVICE static void run(const Arguments& arguments) {
+    Shared& shared = *static_cast<Shared*>(ptx::shared_memory());
+    const int warp = ptx::from_lane(ptx::thread_index() / warp_size, 0);
+    if (warp == 1) init_barriers(shared);
+    if (warp == 0 && ptx::elect_one()) {
+      Source(arguments.source).warm_up(arguments.schedule.template work<Config>(ptx::cluster_index()));
+    }
+    ptx::sync_block();
+    if constexpr (Config::clustered) {
+      ptx::cluster_arrive();
+      ptx::cluster_wait();
+    }
+    ptx::wait_for_prior_grid();
+    if (arguments.overlap_next_grid) ptx::allow_next_grid();
+
+    Waiter waiter(arguments.status);
+    if (warp < 4) {
+      if constexpr (moves_registers) ptx::shrink_registers<Writer::helper_registers>();
+      if (warp > 0) Writer::help(arguments.writer, shared.rest.writer, waiter, warp - 1);
+      else if (ptx::elect_one()) load(arguments, shared, waiter);
+    } else {
+      if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
+      consume(arguments, shared, waiter, warp - 4);
+    }
+  }
+
+ private:
+  using Stage = typename Source::Stage;
+
+  // Three warp groups start with 168 registers a thread, too few for the widest tiles.
+  static constexpr bool moves_registers = Config::consumer_warps == 8 && Config::tile_n > 128;
+  static constexpr int consumer_registers = (3 * 168 - Writer::helper_registers) / 2 / 8 * 8;
+
+  struct Rest {
+    typename Writer::Shared writer;
+    typename SplitK<Config>::Shared split;
+    typename Scheduler::Shared scheduler;
+  };
+
+  // The stages get all the shared memory that nothing else needs.
+  static constexpr int stages = (Config::shared_bytes - sizeof(Rest) - 1024) / sizeof(Stage);
+  static_assert(stages >= 2, "the writer leaves no room for two stages in shared memory");
+
+  struct Shared {
+    Stage stage[stages];
+    Rest rest;
+    // Filled by the loading thread and the stage's bytes. Emptied by the consumer warps of every
+    // block that this one's loads reach.
+    RingBarriers<stages> barriers;
+  };
+  static_assert(sizeof(Shared) <= Config::shared_bytes);
+
+  DG_DEVICE static void init_barriers(Shared& shared) {
+    shared.barriers.init(1, Config::consumer_warps * Config::multicast_blocks);
+    shared.rest.writer.init();
+    shared.rest.split.init();
+    shared.rest.scheduler.init();
+    ptx::fence_barrier_init();
+  }
+
+  DG_DEVICE static void load(const Arguments& arguments, Shared& shared, Waiter& waiter) {
+    Scheduler scheduler(arguments.schedule, shared.rest.scheduler, waiter);
+    const Source source(arguments.source);
+    Ring<stages> ring(shared.barriers, waiter);
+    scheduler.look_ahead();
+    for (Work work; scheduler.next_to_load(work);) {
+      DG_NO_UNROLL
+      for (int k = work.k_begin; k < work.k_end; ++k, ring.advance()) {
+        ring.wait_emptied();
+        source.load(shared.stage[ring.slot], work.tile, k, ring.filled());
+        if (k == larger(work.k_begin, work.k_end - 2)) scheduler.look_ahead();
+      }
+    }
+    scheduler.finish_loading();
+    if constexpr (Config::multicast_blocks > 1) ring.wait_all_emptied();
+  }
+
+  DG_DEVICE static void consume(const Arguments& arguments, Shared& shared, Waiter& waiter,
+                                int warp) {
+    Scheduler scheduler(arguments.schedule, shared.rest.scheduler, waiter);
+    SplitK<Config> split(shared.rest.split, waiter);
+    Writer writer(arguments.writer, shared.rest.writer, waiter, warp);
+    Ring<stages> ring(shared.barriers, waiter);
+    const float alpha = arguments.alpha_on_device ? *arguments.alpha_on_device : arguments.alpha;
+    Fragment<Config> fragment;
+    fragment.warp = warp;
+
+    for (Work work; scheduler.next_to_multiply(work);) {
+      writer.begin_tile(work.tile);
+      Mbarrier* in_use = nullptr;
+      DG_NO_UNROLL
+      for (int k = work.k_begin; k < work.k_end; ++k, ring.advance()) {
+        ring.wait_filled();
+        multiply(fragment, shared.stage[ring.slot], k > work.k_begin);
+        ptx::mma_wait<1>();
+        if (k > work.k_begin) release(in_use);
+        in_use = ring.emptied();
+        writer.between_steps();
+      }
+      ptx::mma_wait<0>();
+      ptx::pin(fragment.value);
+      release(in_use);
+      if (split.combine(fragment)) writer.write_batched(work.tile, fragment, alpha);
+    }
+    split.finish();
+    writer.finish();
+  }
+
+  DG_DEVICE static void release(Mbarrier* emptied) {
+    const int lane = ptx::lane_index();
+    if (lane >= Config::multicast_blocks) return;
+    if constexpr (Config::multicast_blocks > 1) ptx::arrive_at(lane, emptied);
+    else ptx::arrive(emptied);
+  }
+};
+
+}  // namespace dg::sm90

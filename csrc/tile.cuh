@@ -1,0 +1,56 @@
+// A tile of the product, and the part of it that one thread holds.
+//
+// There are two frames. The product has rows and columns. The tensor cores have m and n, which are
+// rows and columns too, or with `swap_ab` columns and rows: n can be as narrow as 8, and m cannot.
+#pragma once
+
+#include <arithmetic.cuh>
+
+namespace dg {
+
+struct Tile {
+  int batch, row, col;  // its first element
+};
+
+struct Shape {
+  int rows, cols;  // of one batch
+};
+
+// Adds what follows from a configuration's own fields.
+template <class Fields> struct Derived : Fields {
+  static constexpr int tile_k = 64;
+  static constexpr int tile_rows = Fields::swap_ab ? Fields::tile_n : Fields::tile_m;
+  static constexpr int tile_cols = Fields::swap_ab ? Fields::tile_m : Fields::tile_n;
+  static constexpr int consumer_warps = Fields::tile_m / 16;
+  static constexpr int multicast_blocks = Fields::cluster_m * Fields::cluster_n;
+  static constexpr bool clustered = multicast_blocks > 1 || Fields::max_split > 1;
+  static_assert(multicast_blocks == 1 || Fields::max_split == 1);
+
+  // This block's place among the tiles of its cluster.
+  DG_DEVICE static int block_m() { return ptx::cluster_rank() % Fields::cluster_m; }
+  DG_DEVICE static int block_n() {
+    return ptx::cluster_rank() / Fields::cluster_m % Fields::cluster_n;
+  }
+};
+
+// A thread's accumulators. Warp w holds 16 values of m from 16 w on, and all of n. Values 2 i and
+// 2 i + 1 are neighbours along n.
+template <class Config> struct Fragment {
+  static constexpr int size = Config::tile_n / 2;
+  float value[size];
+  int warp;  // among the consumer warps
+
+  // Places within the tile.
+  DG_DEVICE static int m(int warp, int i) { return warp * 16 + ptx::lane_index() / 4 + i / 2 % 2 * 8; }
+  DG_DEVICE static int n(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
+  DG_DEVICE int row(int i) const { return Config::swap_ab ? n(i) : m(warp, i); }
+  DG_DEVICE int col(int i) const { return Config::swap_ab ? m(warp, i) : n(i); }
+
+  DG_DEVICE void scale(float alpha) {
+    if (alpha == 1.0f) return;
+    DG_UNROLL
+    for (int i = 0; i < size; ++i) value[i] *= alpha;
+  }
+};
+
+}  // namespace dg

@@ -1,0 +1,54 @@
+// Shared memory, then a local TMA store.
+#pragma once
+
+#include <epilogue.cuh>
+#include <writers/output_writer.cuh>
+#include <writers/staging.cuh>
+
+namespace dg {
+
+template <class Config, class Epilogue, bool TransposeC>
+class StandardOutputWriter : public OutputWriter {
+  using Stages = Staging<Config, typename Epilogue::Out, TransposeC>;
+
+ public:
+  using Shared = typename Stages::Shared;
+
+  struct Params {
+    TensorMap out;
+    FragmentEpilogue<Config, Epilogue> epilogue;
+    Eviction eviction;
+  };
+
+  DG_DEVICE StandardOutputWriter(const Params& params, Shared& shared, Waiter& waiter, int warp)
+      : params(params), staging(shared, waiter, warp), warp(warp) {}
+
+  DG_DEVICE void begin_tile(const Tile& tile) { params.epilogue.prefetch(tile, warp); }
+  DG_DEVICE void between_steps() { staging.template drain<false>(); }
+  DG_DEVICE void finish() { staging.close(); }
+
+  DG_DEVICE void write_batched(const Tile& tile, Fragment<Config>& fragment, float alpha) {
+    params.epilogue.apply(tile, fragment, alpha);
+    staging.stage(tile, fragment);
+  }
+
+  DG_DEVICE static void help(const Params& params, Shared& shared, Waiter& waiter, int helper) {
+    if (helper != 0) return;
+    if (ptx::elect_one()) ptx::prefetch_map(&params.out);
+    const u64 policy = ptx::cache_policy(params.eviction);
+    const Shape& shape = params.epilogue.shape;
+    const auto store = [&](typename Stages::Piece& piece, const Tile& at) {
+      if (at.row >= shape.rows || at.col >= shape.cols) return;
+      const int x = TransposeC ? at.row : at.col, y = TransposeC ? at.col : at.row;
+      if (ptx::elect_one()) ptx::tma_store(&params.out, x, y, at.batch, &piece, policy);
+    };
+    Stages::serve(shared, waiter, store, [](const Tile&) {});
+  }
+
+ private:
+  const Params& params;
+  typename Stages::Filler staging;
+  const int warp;
+};
+
+}  // namespace dg
