@@ -27,12 +27,21 @@ def run(problem: Problem, operands: Operands, group: Group | None) -> torch.Tens
                 if operands.out is not None:
                     operands.out.fill_(torch.nan)
                 raise
-        for term in operands.bias, operands.residual:
-            if term is not None:
-                total += term
+        if operands.bias is not None:
+            total += _own_columns(problem, operands.bias)
+        if operands.residual is not None:
+            total += operands.residual
         if operands.out is not None:
             return operands.out.copy_(total)
         return total.to(problem.out_dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def _own_columns(problem: Problem, bias: torch.Tensor) -> torch.Tensor:
+    scatter = problem.scatter
+    if scatter is None or scatter.dim < len(problem.product_shape) - 1:
+        return bias
+    columns = shard_range(problem.n, scatter.rank, scatter.world_size)
+    return bias[columns.start : columns.stop]
 
 
 def _sum_over_ranks(problem: Problem, operands: Operands, group: Group) -> torch.Tensor:

@@ -53,8 +53,7 @@ def init(comm: Any = None) -> None:
     life = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_lives)}"
     store = dist.PrefixStore(f"dist_gemm/init/{life}", job.store)
     hosts = _gather(job, store, "host", socket.gethostname())
-    local_rank = int(os.environ.get("LOCAL_RANK", hosts[: job.rank].count(hosts[job.rank])))
-    gpus = _gather(job, store, "gpu", _pick_gpu(local_rank))
+    gpus = _gather(job, store, "gpu", _pick_gpu(_local_rank(job.rank, hosts)))
     if len(set(hosts)) == 1 and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's name need not resolve
     store.set_timeout(dist.default_pg_timeout)
@@ -224,6 +223,15 @@ def _gather(job: _Job, store: dist.Store, topic: str, value: str | None) -> list
             "call dist_gemm.init(); every rank must call it"
         )
     return [json.loads(value) for value in store.multi_get(keys)]
+
+
+def _local_rank(rank: int, hosts: list[str]) -> int:
+    """The launcher knows best: two communicators may share a machine."""
+    names = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"]
+    if "SLURM_STEP_NUM_TASKS" in os.environ and "RANK" not in os.environ:
+        names.append("SLURM_LOCALID")
+    told = [int(os.environ[name]) for name in names if name in os.environ]
+    return told[0] if told else hosts[:rank].count(hosts[rank])
 
 
 def _pick_gpu(local_rank: int) -> str | None:
