@@ -1,0 +1,141 @@
+// csrc/ptx/ for a host compiler. It only declares what ../../runtime/ defines, and includes no
+// standard header, so that a kernel compiles quickly and sees no more than it does under NVRTC.
+#pragma once
+
+#include <types.cuh>
+
+// With everything inlined, one return address gives a report its whole chain of source lines.
+#define DG_DEVICE inline __attribute__((always_inline))
+// The parameter becomes a reference: as with __grid_constant__, all threads see one copy.
+#define DG_KERNEL(threads)                                                    \
+  extern "C" const int dg_threads = threads;                                  \
+  extern "C" const int dg_argument_bytes = sizeof(Arguments);                 \
+  using ArgumentsReference = const Arguments&;                                \
+  struct ByReference { using Arguments = ArgumentsReference; };               \
+  extern "C" void
+#define DG_PARAMETER ByReference::
+#define DG_UNROLL
+#define DG_NO_UNROLL
+
+namespace dg::model {
+
+struct MmaForm {
+  int n;
+  bool bfloat, transpose_a, transpose_b;
+};
+
+void mma(MmaForm form, float* d, u64 a, u64 b, bool add);
+void mma_wait(int pending);
+void set_registers(int count, bool grow);
+void store_matrices(int count, bool transpose, void* row, const u32* words);
+void wait_for_stores(int pending, bool landed);
+u64 load_strong(const void* source, int bytes);
+void store_strong(void* target, u64 value, int bytes);
+u16 round_to_bf16(float value);
+u16 round_to_f16(float value);
+
+}  // namespace dg::model
+
+namespace dg::ptx {
+
+// thread.cuh
+int thread_index();
+int lane_index();
+int block_index();
+int grid_blocks();
+int cluster_rank();
+int cluster_blocks();
+int cluster_index();
+int grid_clusters();
+void sync_warp();
+u32 ballot(bool vote);
+u32 from_lane(u32 value, int lane);
+bool elect_one();
+void sync_block();
+void cluster_arrive();
+void cluster_wait();
+template <int Count> DG_DEVICE void grow_registers() { model::set_registers(Count, true); }
+template <int Count> DG_DEVICE void shrink_registers() { model::set_registers(Count, false); }
+void wait_for_prior_grid();
+void allow_next_grid();
+u64 now_ns();
+void sleep_ns(u32 duration);
+
+// number.cuh
+DG_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+DG_DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+DG_DEVICE int lowest_bit(u32 mask) { return __builtin_ffs(mask) - 1; }
+template <class T> DG_DEVICE u32 pack(float low, float high) {
+  constexpr auto round = same_type<T, bf16> ? model::round_to_bf16 : model::round_to_f16;
+  return round(low) | u32(round(high)) << 16;
+}
+float widen(f16 value);
+
+// memory.cuh
+void* shared_memory();
+u32 shared_address(const void* pointer);
+template <int Count, bool Transpose> DG_DEVICE void store_matrices(void* row, const u32* words) {
+  model::store_matrices(Count, Transpose, row, words);
+}
+Bytes16 load_global(const void* source);
+void store_global(void* target, const Bytes16& data);
+void prefetch_line(const void* source);
+void discard_line(const void* line);
+#define DG_STRONG_ACCESSES(Type)                                                                \
+  DG_DEVICE Type load_acquire(const Type* source) {                                             \
+    return model::load_strong(source, sizeof(Type));                                            \
+  }                                                                                             \
+  DG_DEVICE void store_relaxed(Type* target, Type value) {                                      \
+    model::store_strong(target, value, sizeof(Type));                                           \
+  }
+DG_STRONG_ACCESSES(u8)
+DG_STRONG_ACCESSES(u32)
+DG_STRONG_ACCESSES(u64)
+#undef DG_STRONG_ACCESSES
+void fence_system();
+u32 atomic_add(u32* target, u32 value);
+u32 atomic_or(u32* target, u32 value);
+
+// mbarrier.cuh
+void init(Mbarrier* barrier, int arrivals);
+void fence_barrier_init();
+void arrive(Mbarrier* barrier);
+void arrive_at(int rank, Mbarrier* barrier);
+void arrive_expecting(Mbarrier* barrier, int bytes);
+void arrive_expecting_at(int rank, Mbarrier* barrier, int bytes);
+bool try_wait(Mbarrier* barrier, u32 parity);
+bool test_wait(Mbarrier* barrier, u32 parity);
+void store_at(int rank, u32* target, u32 value, Mbarrier* barrier);
+void store_at(int rank, Bytes16* target, const Bytes16& data, Mbarrier* barrier);
+
+// tma.cuh
+DG_DEVICE u64 cache_policy(Eviction eviction) { return u64(eviction); }
+void prefetch_map(const TensorMap* map);
+void tma_prefetch(const TensorMap* map, int x, int y, int z);
+void tma_load(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
+              u64 policy);
+void tma_multicast(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
+                   u16 blocks, u64 policy);
+void tma_store(const TensorMap* map, int x, int y, int z, const void* source, u64 policy);
+void commit_stores();
+template <int Pending> DG_DEVICE void wait_until_stores_read() {
+  model::wait_for_stores(Pending, false);
+}
+template <int Pending> DG_DEVICE void wait_until_stores_land() {
+  model::wait_for_stores(Pending, true);
+}
+void fence_async_shared();
+void fence_async_global();
+
+// wgmma.cuh
+void mma_fence();
+void mma_commit();
+template <int Pending> DG_DEVICE void mma_wait() { model::mma_wait(Pending); }
+template <int Size> DG_DEVICE void pin(float (&)[Size]) {}
+template <class T, bool TransposeA, bool TransposeB, int Size>
+DG_DEVICE void mma(float (&d)[Size], u64 a, u64 b, bool add) {
+  static_assert(Size % 4 == 0 && Size <= 128);
+  model::mma({2 * Size, same_type<T, bf16>, TransposeA, TransposeB}, d, a, b, add);
+}
+
+}  // namespace dg::ptx
