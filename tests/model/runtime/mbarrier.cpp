@@ -28,7 +28,8 @@ void arrive_on(Lane& lane, int rank, Mbarrier* address, int bytes) {
   Barrier& barrier = barrier_at(block, offset_of(lane, address));
   if (!barrier.pending) fail("more arrivals than the mbarrier's phase expects");
   barrier.bytes += bytes;
-  if (bytes < 0 || barrier.bytes > count_limit) fail(text("an mbarrier cannot expect %d bytes", bytes));
+  if (bytes < 0 || barrier.bytes > count_limit)
+    fail(text("an mbarrier cannot expect %d bytes", bytes));
   const Snapshot released = lane.warp->release();
   if (std::exchange(barrier.last_arrival, released) != released) barrier.gathering.join(*released);
   --barrier.pending;
@@ -49,7 +50,8 @@ void store_counted(Lane& lane, int rank, void* target, Bytes16 data, int bytes, 
   step();
   require_aligned(target, bytes, "store_at");
   Block& block = neighbour(block_of(lane), rank);
-  const size_t offset = shared_offset(block_of(lane), target, bytes), counter = offset_of(lane, address);
+  const size_t offset = shared_offset(block_of(lane), target, bytes),
+               counter = offset_of(lane, address);
   later(block, posting, [=, &block, site = lane.site, after = lane.warp->release()] {
     require_running(block, "store_at");
     Barrier& barrier = barrier_at(block, counter);
@@ -94,7 +96,8 @@ void init(Mbarrier* barrier, int arrivals) {
   Lane& lane = enter();
   step();
   offset_of(lane, barrier);
-  if (arrivals < 1 || arrivals > count_limit) fail(text("an mbarrier cannot count %d arrivals", arrivals));
+  if (arrivals < 1 || arrivals > count_limit)
+    fail(text("an mbarrier cannot count %d arrivals", arrivals));
   auto& barriers = block_of(lane).barriers;
   barrier->state = barrier_mark << 32 | barriers.size();
   barriers.push_back({barrier, arrivals, arrivals});

@@ -6,7 +6,8 @@
 namespace dg::model {
 
 void require_aligned(const void* address, size_t bytes, const char* what) {
-  if (uintptr_t(address) % bytes) fail(text("misaligned: %s needs %zu-byte alignment", what, bytes));
+  if (uintptr_t(address) % bytes)
+    fail(text("misaligned: %s needs %zu-byte alignment", what, bytes));
 }
 
 void require_prior_grid(const Lane& lane) {
@@ -103,7 +104,8 @@ template <class Change> u32 atomic(Lane& lane, u32* target, Change change) {
   step();
   require_aligned(target, 4, "an atomic");
   const Region& region = access_global(lane, target, 4, writes | strong);
-  if (region.rank != grid_of(lane).rank) fail("an atomic of GPU scope on " + name_of(region, target));
+  if (region.rank != grid_of(lane).rank)
+    fail("an atomic of GPU scope on " + name_of(region, target));
   land_posted(*block_of(lane).cluster, target, 4);
   const u32 old = *target;
   const Snapshot before = *published(target);
@@ -117,7 +119,8 @@ bool is_constant(const Lane& lane, const void* address) {
   return uintptr_t(address) - uintptr_t(arguments.data()) < arguments.size() * sizeof(TensorMap);
 }
 
-void access_beyond_stack(Lane& lane, const void* address, size_t bytes, size_t alignment, u16 kind) {
+void access_beyond_stack(Lane& lane, const void* address, size_t bytes, size_t alignment,
+                         u16 kind) {
   if (kind == reads && is_constant(lane, address)) return;
   Region& shared = block_of(lane).shared;
   if (shared.holds(address, 1)) {
@@ -134,7 +137,8 @@ void access_beyond_stack(Lane& lane, const void* address, size_t bytes, size_t a
 
 [[gnu::always_inline]] inline void plain_access(const void* address, size_t bytes, size_t alignment,
                                                 u16 kind) {
-  if (!current->fiber.holds(address)) return access_beyond_stack(enter(), address, bytes, alignment, kind);
+  if (!current->fiber.holds(address))
+    return access_beyond_stack(enter(), address, bytes, alignment, kind);
   if (!current->accumulators.empty()) touch_registers(enter(), address, kind);
 }
 

@@ -65,7 +65,8 @@ void record(const Region& region, History& history, uintptr_t address, u16 bytes
     }
     if (!entry.bytes) {
       vacant = &entry;
-    } else if (entry.time == access.time && entry.actor == access.actor && entry.kind == access.kind) {
+    } else if (entry.time == access.time && entry.actor == access.actor &&
+               entry.kind == access.kind) {
       same = &entry;
     }
   }
@@ -84,7 +85,8 @@ void record(const Region& region, History& history, uintptr_t address, u16 bytes
 
 void record(Region& region, const void* address, size_t bytes, const Access& access) {
   if (!machine->options.check_races) return;
-  if (!region.history) region.history.reset((History*)calloc(region.bytes / 16 + 2, sizeof(History)));
+  if (!region.history)
+    region.history.reset((History*)calloc(region.bytes / 16 + 2, sizeof(History)));
   const uintptr_t first = uintptr_t(region.base) / 16, end = uintptr_t(address) + bytes;
   for (uintptr_t at = uintptr_t(address); at < end; at = (at | 15) + 1) {
     const uintptr_t piece = at & ~uintptr_t(15);

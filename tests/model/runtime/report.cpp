@@ -61,7 +61,8 @@ static std::vector<std::string> waits_of(Warp& warp) {
       continue;
     }
     for (const Poll& poll : lane.polls) {
-      if (is_new(poll.site)) lines.push_back(name_of(*warp.block, poll) + " at " + name_of(poll.site));
+      if (is_new(poll.site))
+        lines.push_back(name_of(*warp.block, poll) + " at " + name_of(poll.site));
     }
   }
   return lines;

@@ -160,7 +160,8 @@ void poll(const void* address, int parity) {
   if (std::exchange(lane.polls_news, warp.news) != warp.news) lane.polls.clear();
   lane.polls.push_back({address, lane.site, parity});
   auto& watchers = machine->watchers[uintptr_t(address) / 8];
-  if (std::find(watchers.begin(), watchers.end(), &warp) == watchers.end()) watchers.push_back(&warp);
+  if (std::find(watchers.begin(), watchers.end(), &warp) == watchers.end())
+    watchers.push_back(&warp);
 }
 
 void changed(const void* address) {

@@ -19,7 +19,8 @@ Actor new_actor(Block& block, const std::string& name) {
 
 Block& neighbour(Block& block, int rank) {
   auto& blocks = block.cluster->blocks;
-  if (size_t(rank) >= blocks.size()) fail(text("no block %d in a cluster of %zu", rank, blocks.size()));
+  if (size_t(rank) >= blocks.size())
+    fail(text("no block %d in a cluster of %zu", rank, blocks.size()));
   return blocks[rank];
 }
 
@@ -66,7 +67,8 @@ void start_block(Cluster& cluster, int rank) {
 
   block.groups.resize((geometry.threads + 127) / 128);
   block.spare_registers = 0;
-  for (WarpGroup& group : block.groups) group.registers = std::min(256, 65536 / geometry.threads / 8 * 8);
+  for (WarpGroup& group : block.groups)
+    group.registers = std::min(256, 65536 / geometry.threads / 8 * 8);
   block.warps = std::vector<Warp>(geometry.threads / warp_size);
   for (size_t i = 0; i < block.warps.size(); ++i) start_warp(block, i);
 }
@@ -129,7 +131,8 @@ bool finish_first(Rank& rank) {
   }
   if (grid.host_work) {
     grid.host_work();
-  } else if (!grid.started || grid.live_clusters || !grid.unstarted.empty() || grid.copies_in_flight) {
+  } else if (!grid.started || grid.live_clusters || !grid.unstarted.empty() ||
+             grid.copies_in_flight) {
     return false;
   }
   retire_first(rank);
@@ -143,7 +146,8 @@ void start_grids(Rank& rank) {
     if (!grid.kernel || (prior && (!grid.geometry.overlap || prior->blocks_holding_next))) return;
     if (!std::exchange(grid.started, true)) {
       grid.blocks_holding_next = grid.geometry.blocks;
-      for (int i = 0; i < grid.geometry.blocks / grid.geometry.cluster; ++i) grid.unstarted.push_back(i);
+      for (int i = 0; i < grid.geometry.blocks / grid.geometry.cluster; ++i)
+        grid.unstarted.push_back(i);
     }
     start_clusters(grid);
     prior = &grid;

@@ -61,14 +61,18 @@ const Map& decode(const Lane& lane, const TensorMap* address) {
   return map;
 }
 
-Copy begin_copy(Lane& lane, const TensorMap* address, int x, int y, int z, const void* shared) {
+Copy begin_copy(Lane& lane, const TensorMap* address, int x, int y, int z, const void* shared,
+                bool stores = false) {
   step();
   require_prior_grid(lane);
   Copy copy{decode(lane, address), x, y, z, 0, lane.site, lane.warp->release()};
+  // At worst a store writes the last 16 bytes of a ragged row whole.
+  if (stores) copy.map.sizes[0] += -copy.map.sizes[0] & (16 / copy.map.element_bytes - 1);
   require_aligned(shared, 128, "a box in shared memory");
   if (x * copy.map.element_bytes % 16) fail(text("misaligned: a box starts at x = %d", x));
   copy.offset = shared_offset(block_of(lane), shared, copy.bytes());
-  copy.for_each_row([&](size_t, u8* row, size_t bytes) { global_region(grid_of(lane).rank, row, bytes); });
+  copy.for_each_row(
+      [&](size_t, u8* row, size_t bytes) { global_region(grid_of(lane).rank, row, bytes); });
   return copy;
 }
 
@@ -162,15 +166,17 @@ void tma_multicast(void* target, const TensorMap* map, int x, int y, int z, Mbar
 void tma_store(const TensorMap* map, int x, int y, int z, const void* source, u64) {
   Lane& lane = enter();
   Block& block = block_of(lane);
-  if (x < 0 || y < 0 || z < 0) fail(text("a TMA store to negative coordinates (%d, %d, %d)", x, y, z));
-  const Copy copy = begin_copy(lane, map, x, y, z, source);
+  if (x < 0 || y < 0 || z < 0)
+    fail(text("a TMA store to negative coordinates (%d, %d, %d)", x, y, z));
+  const Copy copy = begin_copy(lane, map, x, y, z, source, true);
   if (!lane.store_reader) {
     lane.store_reader = new_actor(block, text("(a TMA store of thread %d)", lane.thread));
     lane.store_writer = new_actor(block, text("(a TMA store of thread %d)", lane.thread));
   }
   StoreGroup& group = lane.open_stores;
   if (group.stores.empty()) group.time = tick();
-  auto store = std::make_shared<Store>(copy, &block, lane.store_reader, lane.store_writer, group.time);
+  auto store =
+      std::make_shared<Store>(copy, &block, lane.store_reader, lane.store_writer, group.time);
   group.stores.push_back(store);
   ++block.unread_stores;
   ++grid_of(block).copies_in_flight;
@@ -189,7 +195,8 @@ void commit_stores() {
 void fence_async_shared() {
   Warp& warp = *enter().warp;
   warp.thaw();
-  for (const Warp& other : warp.block->warps) warp.clock.raise(other.fenced, warp.clock[other.actor]);
+  for (const Warp& other : warp.block->warps)
+    warp.clock.raise(other.fenced, warp.clock[other.actor]);
   warp.clock.raise(warp.actor, tick());
 }
 

@@ -16,7 +16,8 @@ struct Descriptor {
 
   // The address of the 8 elements from (row, k) on along the contiguous dimension.
   u32 piece(int row, int k, bool transposed) const {
-    if (!swizzle) return start + row / 8 * stride + k / 8 * leading + (transposed ? k : row) % 8 * 16;
+    if (!swizzle)
+      return start + row / 8 * stride + k / 8 * leading + (transposed ? k : row) % 8 * 16;
     const int span = swizzle / 2;
     const u32 offset = transposed
         ? row / span * leading + row % span * 2 + k / 8 * stride + k % 8 * swizzle
@@ -76,7 +77,8 @@ void multiply(Block& block, const Mma& mma, const Access& access) {
 }
 
 void finish_groups(Block& block, WarpGroup& group, u32 last) {
-  for (; !group.unfinished.empty() && group.unfinished[0].number <= last; group.unfinished.pop_front()) {
+  for (; !group.unfinished.empty() && group.unfinished[0].number <= last;
+       group.unfinished.pop_front()) {
     const MmaGroup& first = group.unfinished[0];
     for (const Mma& mma : first.mmas) {
       multiply(block, mma, {group.actor, first.time, reads | async, mma.site, first.after.get()});
@@ -92,13 +94,15 @@ void commit(Lane& lane) {
   for (const Mma& mma : group.open) {
     if (mma.threads != 128) fail(text("divergence: only %d threads ran a wgmma", mma.threads));
   }
-  if (!group.actor) group.actor = new_actor(block, text("(a wgmma of warp group %d)", lane.thread / 128));
+  if (!group.actor)
+    group.actor = new_actor(block, text("(a wgmma of warp group %d)", lane.thread / 128));
   // Each of the four warps must itself have waited for the operands.
   auto after = std::make_shared<Clock>(*lane.warp->release());
   for (int i = 0; i < 4; ++i) after->meet(*block.warps[lane.thread / 128 * 4 + i].release());
   group.commit_times.push_back(tick());
   const u32 number = group.commit_times.size();
-  group.unfinished.push_back({number, group.commit_times.back(), after, std::exchange(group.open, {})});
+  group.unfinished.push_back(
+      {number, group.commit_times.back(), after, std::exchange(group.open, {})});
   later(block, multiplying, [&block, &group, number] { finish_groups(block, group, number); });
 }
 

@@ -1,0 +1,44 @@
+"""One rank's GPU in the model, behind the interface that the kernel backend launches through."""
+
+import ctypes
+import functools
+
+import torch
+
+from dist_gemm.backends.gpu import Status
+
+from . import tensor_map
+from .machine import Kernel
+
+_load = functools.cache(Kernel)
+
+
+class ModelGpu:
+    def __init__(self, machine, rank, csrc, resident_clusters=None):
+        self.machine, self.rank, self.csrc = machine, rank, csrc
+        self.resident_clusters = resident_clusters
+        memory = torch.zeros(ctypes.sizeof(Status), dtype=torch.uint8)
+        machine.add_buffer(f"the status of rank {rank}", memory, None)
+        self.status = Status.from_address(memory.data_ptr())
+
+    def encode(self, spec, address):
+        return tensor_map.encode(address, spec.dtype.itemsize, spec.extents, spec.strides, spec.box)
+
+    def launcher(self, source, geometry):
+        kernel = _load(source.name, source.text, self.csrc)
+
+        def launch(arguments, _stream):
+            address = ctypes.c_void_p.from_address(arguments).value
+            self.machine.launch(
+                self.rank,
+                kernel,
+                ctypes.string_at(address, kernel.argument_bytes),
+                blocks=geometry.blocks,
+                threads=geometry.threads,
+                cluster=geometry.cluster_size,
+                shared_bytes=geometry.shared_bytes,
+                overlap=geometry.overlaps_prior_grid,
+                resident_clusters=self.resident_clusters,
+            )
+
+        return launch

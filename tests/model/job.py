@@ -1,0 +1,130 @@
+"""Runs cases on the model, through the library's own checks, plans and launch arguments.
+
+job = ModelJob(world_size=4)
+job.queue(case)
+job.check(seed=0)
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from dist_gemm import plan
+from dist_gemm.backends.kernel import KernelCall
+from dist_gemm.comm.workspace import Room, Workspace
+from dist_gemm.problem import Operands, Options
+from dist_gemm.shards import Shards
+from dist_gemm.tiles import MAX_CLUSTER_SIZE, Capacity
+from dist_gemm.validate import describe
+from dist_gemm.writers import ReduceScatterWriter
+
+from . import build
+from .gpu import ModelGpu
+from .machine import Machine
+from .stream import OnStream
+
+TIMEOUT = 0.5  # seconds on the model's clock
+_TIGHT = Room(flags=1024, inbox=1024)  # grows to fit, so that an overrun leaves the allocation
+
+
+class ModelJob:
+    """`resident_clusters` limits how many of a grid's clusters run at once, as other work on the
+    GPU would. Without `nvshmem_barrier`, sync="barrier" uses the library's own."""
+
+    def __init__(
+        self,
+        world_size=1,
+        *,
+        sms=4,
+        resident_clusters=None,
+        nvshmem_barrier=False,
+        room=_TIGHT,
+        first_epoch=0,
+        csrc=build.CSRC,
+    ):
+        self.world_size, self.nvshmem_barrier = world_size, nvshmem_barrier
+        self.capacity = Capacity(tuple(sms // size for size in range(1, MAX_CLUSTER_SIZE + 1)))
+        self.machine = Machine(world_size)
+        self.gpus = [
+            ModelGpu(self.machine, rank, csrc, resident_clusters) for rank in range(world_size)
+        ]
+        self.room, self.first_epoch = room, first_epoch
+        self.workspaces = None
+        self.queued = []
+
+    def queue(self, case, writer=None, *, ranks=None, config=None, **tiling):
+        """Puts the call on the streams of `ranks`, and returns their results, to be read after
+        `run`. `config`, or one for each rank, and `Tiling` fields override the planner."""
+        if self.world_size > 1:
+            writer = writer or ReduceScatterWriter()
+        results = []
+        for rank in range(self.world_size) if ranks is None else ranks:
+            call = case.call(rank, self.world_size)
+            own_config = config[rank % len(config)] if isinstance(config, list) else config
+            results.append(self._launch(rank, call, writer, own_config, tiling))
+            self.queued.append((f"{case} on rank {rank}", call, results[-1]))
+        return results
+
+    def run(self, seed, **options):
+        return self.machine.run(seed, **options)
+
+    def check(self, seed, **options):
+        """Runs all that is queued, and compares each result with the case's."""
+        self.run(seed, **options)
+        assert not any(gpu.status.fault for gpu in self.gpus), "a kernel reported a fault"
+        queued, self.queued = self.queued, []
+        for name, call, result in queued:
+            try:
+                call.check(result)
+            except AssertionError as error:
+                raise AssertionError(f"{name}, seed {seed}: {error}") from None
+
+    def _launch(self, rank, call, writer, config, tiling):
+        given = dict(call.options)
+        options = Options(given.pop("out_dtype", None), **call.scatter_options)
+        operands = Operands(call.a, call.b, **given)
+        problem = describe(operands, options, rank, self.world_size)
+        if not math.prod(problem.product_shape):
+            return given.get("out", torch.empty(problem.result_shape, dtype=problem.out_dtype))
+        for name, operand in operands._asdict().items():
+            if isinstance(operand, torch.Tensor):
+                self.machine.add_buffer(name, operand, rank)
+        gpu, workspace = self.gpus[rank], problem.scatter and self._workspaces_for(problem)[rank]
+        chosen = self._plan(problem, writer, config, tiling)
+        kernel_call = KernelCall(chosen, gpu, gpu.status, workspace, TIMEOUT)
+        with OnStream(self.machine, rank):
+            return kernel_call(operands, 0)
+
+    def _plan(self, problem, writer, config, tiling):
+        if config is None:
+            chosen = plan.plan_kernel(problem, writer, self.capacity)
+        else:
+            plans = list(plan.candidates(problem, writer, self.capacity, (config,)))
+            assert plans, f"{config} cannot run this problem"
+            chosen = plans[-1]  # with the most ways to split K
+        return replace(chosen, tiling=replace(chosen.tiling, **tiling))
+
+    def _workspaces_for(self, problem):
+        shards = Shards.of(problem)
+        if self.workspaces is None or not self.room.holds(shards):
+            self.room = self.room.grown_for(shards)
+            bases = tuple(self._allocate(rank) for rank in range(self.world_size))
+            self.workspaces = [
+                Workspace(rank, bases, self.room, gpu.status, self._barrier(rank))
+                for rank, gpu in enumerate(self.gpus)
+            ]
+        return self.workspaces
+
+    def _allocate(self, rank):
+        memory = torch.full((self.room.total + 64,), 0xFF, dtype=torch.uint8)
+        self.machine.add_buffer("workspace", memory, rank, open_to_peers=True)
+        aligned = memory[memory.data_ptr() % 128 :]  # torch aligns to 64 bytes
+        aligned[: self.room.inbox_offset] = 0
+        aligned[:8].view(torch.int64)[0] = self.first_epoch
+        return aligned.data_ptr()
+
+    def _barrier(self, rank):
+        if not self.nvshmem_barrier:
+            return None
+        return lambda _stream: self.machine.barrier(rank, range(self.world_size))
