@@ -27,7 +27,7 @@ class Deadline {
 
   DG_DEVICE bool passed(u32 limit_ticks) {
     const u32 now = u32(ptx::now_ns() >> tick_shift);
-    if (rounds == rounds_per_look) start = now;
+    if (start == 0) start = now;
     return now - start > limit_ticks;
   }
 

@@ -1,4 +1,4 @@
-// The order in which a grid of tiles or cells is visited.
+// The order in which the grid of tiles is visited.
 //
 // Lines (rows of the grid, or columns with `by_column`) go in bands, each swept from side to side,
 // so that the tiles in work at one time share operands in L2. Within each `span` of lines the order
@@ -14,7 +14,7 @@ struct Order {
   int count;
   int lines, line_length;
   int by_column;
-  int row_step, col_step;  // the size of one item
+  int row_step, col_step;  // the size of a cluster's tile
   Divisor per_batch, per_band, band, last_band, span, ways;
 
   DG_DEVICE Tile operator[](int index) const {

@@ -96,6 +96,10 @@ class Problem:
             shape[scatter.dim] = len(shard)
         return tuple(shape)
 
+    @property
+    def scatters_columns(self) -> bool:
+        return self.scatter is not None and self.scatter.dim == len(self.a.shape) - 1
+
     def agreed_fields(self) -> dict[str, str]:
         """What every rank of the group must pass alike, by the names that users know."""
         assert self.scatter is not None

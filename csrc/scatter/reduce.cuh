@@ -12,15 +12,17 @@ namespace dg {
 template <int Peers, class Wire, class Epilogue> struct Reduction {
   Exchange exchange;
   Epilogue epilogue;
-  Order cells;           // all of the product's, in about the order in which they are sent
-  int cells_per_ticket;  // of which about one is this rank's
+  // A ticket is one place in several tiles that are sent together. About one of those cells is ours.
+  Order tiles;
+  int tiles_per_ticket;
+  Divisor cells_per_tile, cells_across;
   int average;
   int discard;  // whether inbox lines can be dropped from L2 once read, saving their write-back
 
   // Run by `warps` warps of the grid, each starting whenever it is free. With `Signalled` they wait
   // for each cell; without, a barrier has done so. A cell that never comes gives NaN.
   template <bool Signalled> DG_DEVICE void run(const Call<Peers>& call, int warps) const {
-    const u32 tickets = ceil_div(cells.count, cells_per_ticket);
+    const u32 tickets = ceil_div(tiles.count, tiles_per_ticket) * cells_per_tile.value;
     bool greeted = false, sound = true;
     u32 drawn = ptx::from_lane(call.draw_ticket(), 0);
     for (u32 ticket; (ticket = drawn & ~Control::failing) < tickets;) {
@@ -29,10 +31,8 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
       if (!greeted) sound = sound && call.await_greetings(exchange.signature);
       greeted = true;
 
-      const int index = ticket * cells_per_ticket + ptx::lane_index();
-      const bool in_ticket = ptx::lane_index() < cells_per_ticket && index < cells.count;
-      const Tile candidate = cells[in_ticket ? index : 0];
-      const u32 owned = ptx::ballot(in_ticket && owns_any(candidate, Cell<Peers>::rows));
+      Tile candidate{};
+      const u32 owned = ptx::ballot(find_cell(ticket, ptx::lane_index(), candidate));
       if constexpr (Signalled) {
         for (u32 left = owned; left && sound; left &= left - 1) {
           sound = call.await_cell(Cell<Peers>::index(exchange.shards.shape, pick(candidate, left)));
@@ -63,6 +63,17 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
 
   DG_DEVICE bool owns_any(const Tile& at, int rows) const {
     return exchange.shards.owns_any(rank(), at, rows, Cell<Peers>::cols);
+  }
+
+  // Whether the ticket has a cell of that number, and this rank owns a part of it.
+  DG_DEVICE bool find_cell(int ticket, int number, Tile& cell) const {
+    const int index = cells_per_tile.divide(ticket) * tiles_per_ticket + number;
+    if (number >= tiles_per_ticket || index >= tiles.count) return false;
+    const int place = cells_per_tile.remainder(ticket);
+    cell = tiles[index];
+    cell.row += cells_across.divide(place) * Cell<Peers>::rows;
+    cell.col += cells_across.remainder(place) * Cell<Peers>::cols;
+    return owns_any(cell, Cell<Peers>::rows);
   }
 
   DG_DEVICE static Tile pick(const Tile& tile, u32 lanes) {

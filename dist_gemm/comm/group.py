@@ -31,9 +31,14 @@ class Group:
             pair.split(":") for pair in dist.get_backend_config(process_group).split(",")
         )
         self.link: Any = None  # the kernel backend's state
+        self.calls: dict[Any, Any] = {}  # prepared calls, by their arguments' layouts
         self.failure: BaseException | None = None
         self._turn = 0
         self._lock = threading.Lock()
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process_group in _live
 
     def name_ranks(self, ranks: Iterable[int]) -> str:
         """Ranks of this group for a message, by the numbers that the launcher's logs show."""
@@ -168,6 +173,7 @@ def forget_destroyed() -> None:
     """Lets go of destroyed process groups, so that torch closes their threads and sockets."""
     for process_group, group in list(_groups.items()):
         if process_group not in _live and group.link is None:
+            group.calls.clear()
             _groups.pop(process_group, None)
 
 

@@ -1,0 +1,70 @@
+"""What surrounds a kernel launch on a real GPU: the stream, the workspace and earlier faults."""
+
+import torch
+
+from dist_gemm.backends import cuda
+from dist_gemm.backends.faults import raise_local_fault
+from dist_gemm.backends.kernel import KernelCall
+from dist_gemm.backends.streams import call_order
+from dist_gemm.comm.link import Link
+from dist_gemm.comm.workspace import Workspace
+from dist_gemm.plan import KernelPlan
+from dist_gemm.problem import Operands
+from dist_gemm.settings import Settings
+from dist_gemm.shards import Shards
+from dist_gemm.writers import ReduceScatterWriter
+
+# torch.cuda's public functions cost microseconds each. A CPU build has none of these.
+_C = torch._C
+
+
+class LocalCall:
+    def __init__(self, plan: KernelPlan, settings: Settings) -> None:
+        self._index = plan.problem.device.index
+        gpu = cuda.gpu(self._index)
+        self._status = gpu.status
+        self._kernel = KernelCall(plan, gpu, gpu.status, None, settings.timeout)
+
+    def __call__(self, operands: Operands) -> torch.Tensor:
+        if _C._cuda_getDevice() != self._index:
+            with torch.cuda.device(self._index):
+                return self(operands)
+        if self._status.fault:
+            raise_local_fault(self._status)
+        return self._kernel(operands, _C._cuda_getCurrentRawStream(self._index))
+
+
+class CollectiveCall:
+    def __init__(self, plan: KernelPlan, link: Link, settings: Settings) -> None:
+        assert isinstance(plan.writer, ReduceScatterWriter)
+        self._plan, self._link, self._settings = plan, link, settings
+        self._fields = plan.writer.agreed_fields(plan.problem)
+        self._index = link.device.index
+        self._order = call_order(self._index)
+        self._bound: tuple[Workspace, KernelCall] | None = None
+        if plan.writer.sync == "barrier":
+            link.watch_barriers()
+
+    def __call__(self, operands: Operands) -> torch.Tensor:
+        if _C._cuda_getDevice() != self._index:
+            with torch.cuda.device(self._index):
+                return self(operands)
+        link, order = self._link, self._order
+        link.check()
+        if self._settings.check:
+            link.group.agree(self._fields)
+        with order.lock:
+            if self._bound is None or self._bound[0] is not link.workspace:
+                self._bound = self._bind()
+            workspace, kernel = self._bound
+            stream = _C._cuda_getCurrentRawStream(self._index)
+            if _C._cuda_isCurrentStreamCapturing():
+                workspace.captured = True
+            elif stream != order.last_handle:
+                order.move_to_current_stream()
+            return kernel(operands, stream)
+
+    def _bind(self) -> tuple[Workspace, KernelCall]:
+        link, timeout = self._link, self._settings.timeout
+        workspace = link.reserve(Shards.of(self._plan.problem), self._fields)
+        return workspace, KernelCall(self._plan, link.gpu, link.status, workspace, timeout)

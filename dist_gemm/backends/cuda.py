@@ -1,0 +1,159 @@
+"""A real GPU, through the CUDA driver."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+
+from dist_gemm.backends.gpu import Geometry, Launcher, Status
+from dist_gemm.jit import compiler
+from dist_gemm.jit.arguments import TensorMap
+from dist_gemm.jit.source import KernelSource
+from dist_gemm.tiles import MAX_CLUSTER_SIZE, MAX_SHARED_BYTES, Capacity
+
+_PROBE = KernelSource("probe", 'extern "C" __global__ void probe() {}')
+
+
+@functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """Why our kernels cannot run on `device`, and what to do about it."""
+    if device.type != "cuda" or torch.version.hip:
+        return f"the operands are on {device}, not on an NVIDIA GPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) != (9, 0):
+        name = torch.cuda.get_device_name(device)
+        return f"{name} has compute capability {major}.{minor}, and the kernels need Hopper (9.0)"
+    return compiler.obstacle() or compiler.driver_obstacle(checked(driver().cuDriverGetVersion()))
+
+
+def driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call that succeeded."""
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver reported {result[0].name}")
+    return result[-1]
+
+
+_gpus: dict[int, "CudaGpu"] = {}
+
+
+def gpu(index: int) -> "CudaGpu":
+    return _gpus.get(index) or _gpus.setdefault(index, CudaGpu(index))
+
+
+def gpus_in_use() -> list["CudaGpu"]:
+    return list(_gpus.values())
+
+
+class CudaGpu:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._cu = driver()
+        handle = checked(self._cu.cuDeviceGet(index))
+        self._context = checked(self._cu.cuDevicePrimaryCtxRetain(handle))
+        self._functions: dict[KernelSource, Any] = {}
+        self._map_types = {
+            torch.bfloat16: self._cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            torch.float16: self._cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            torch.float32: self._cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+        }
+        self._map_arguments = functools.lru_cache(maxsize=4096)(self._wrap_map_arguments)
+        self.status = self.new_status()  # of calls without a group
+
+    def __enter__(self) -> Any:
+        """Makes this GPU current on the calling thread, and gives the driver."""
+        checked(self._cu.cuCtxPushCurrent(self._context))
+        return self._cu
+
+    def __exit__(self, *_: object) -> None:
+        checked(self._cu.cuCtxPopCurrent())
+
+    def new_status(self) -> Status:
+        """Never freed: a captured graph may write to it for as long as the process lives."""
+        with self as cu:
+            flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+            address = int(checked(cu.cuMemHostAlloc(ctypes.sizeof(Status), flags)))
+        ctypes.memset(address, 0, ctypes.sizeof(Status))
+        return Status.from_address(address)
+
+    @functools.cached_property
+    def capacity(self) -> Capacity:
+        """What this process can run at once: under MPS, that is less than the chip."""
+        sms = torch.cuda.get_device_properties(self.index).multi_processor_count
+        probe, clusters = self._function(_PROBE), [sms]
+        with self as cu:
+            for size in range(2, MAX_CLUSTER_SIZE + 1):
+                config = self._config(Geometry(size, 32, size, MAX_SHARED_BYTES), 0)
+                failed, count = cu.cuOccupancyMaxActiveClusters(probe, config)
+                clusters.append(0 if failed else count)
+        return Capacity(tuple(clusters)).within(sms)
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        dtype, *rest = self._map_arguments(tensor_map)
+        failed, encoded = self._cu.cuTensorMapEncodeTiled(dtype, 3, address, *rest)
+        if failed:  # as on a thread that has not used CUDA yet
+            with self as cu:
+                encoded = checked(cu.cuTensorMapEncodeTiled(dtype, 3, address, *rest))
+        return ctypes.string_at(encoded.getPtr(), 128)
+
+    def launcher(self, source: KernelSource, geometry: Geometry) -> Launcher:
+        function, launch = self._function(source), self._cu.cuLaunchKernelEx
+        config_on = functools.lru_cache(maxsize=16)(functools.partial(self._config, geometry))
+
+        def launcher(arguments: int, stream: int) -> None:
+            if launch(config_on(stream), function, arguments, 0)[0]:
+                with self:  # as above
+                    checked(launch(config_on(stream), function, arguments, 0))
+
+        return launcher
+
+    def _function(self, source: KernelSource) -> Any:
+        if source not in self._functions:
+            with compiler.timed(), self as cu:
+                module = checked(cu.cuModuleLoadData(compiler.cubin_of(source)))
+                function = checked(cu.cuModuleGetFunction(module, source.name.encode()))
+                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                checked(cu.cuFuncSetAttribute(function, limit, MAX_SHARED_BYTES))
+            self._functions[source] = function
+        return self._functions[source]
+
+    def _config(self, geometry: Geometry, stream: int) -> Any:
+        cu, attributes = self._cu, []
+        if geometry.cluster_size > 1:
+            attributes.append(cluster := cu.CUlaunchAttribute())
+            cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = cluster.value.clusterDim
+            size.x, size.y, size.z = geometry.cluster_size, 1, 1
+        if geometry.overlaps_prior_grid:
+            attributes.append(early := cu.CUlaunchAttribute())
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = geometry.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
+        config.sharedMemBytes = geometry.shared_bytes
+        config.hStream = cu.CUstream(stream)
+        if attributes:
+            config.attrs = attributes
+        config.numAttrs = len(attributes)
+        return config
+
+    def _wrap_map_arguments(self, tensor_map: TensorMap) -> tuple[Any, ...]:
+        cu = self._cu
+        return (
+            self._map_types[tensor_map.dtype],
+            [cu.cuuint64_t(extent) for extent in tensor_map.extents],
+            [cu.cuuint64_t(stride) for stride in tensor_map.strides],
+            [cu.cuuint32_t(extent) for extent in tensor_map.box],
+            [cu.cuuint32_t(1)] * 3,
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )

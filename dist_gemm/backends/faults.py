@@ -1,0 +1,33 @@
+"""Turns what a kernel reported into an exception: `Status::report` of csrc/deadline.cuh."""
+
+from typing import NoReturn
+
+from dist_gemm.backends.gpu import Status
+from dist_gemm.comm.group import Group
+
+_PEER_MISSING, _PEER_DISAGREES = 2, 3
+_STALLED = (
+    "a dist_gemm kernel stalled on one of its own barriers, and its result is not valid. This is a "
+    "bug in dist_gemm or in a custom writer; DIST_GEMM_BACKEND=portable avoids the kernels"
+)
+
+
+def raise_local_fault(status: Status) -> NoReturn:
+    status.fault = 0
+    raise RuntimeError(_STALLED)
+
+
+def raise_group_fault(group: Group, status: Status) -> NoReturn:
+    """The group refuses all further work with the same error."""
+    kind = status.fault & 0xFF
+    peers = [peer for peer in range(group.size) if status.fault >> 8 + peer & 1]
+    if kind == _PEER_MISSING:
+        raise group.fail_waiting(peers, "running matmul_reduce_scatter, whose result is NaN")
+    message = _STALLED
+    if kind == _PEER_DISAGREES:
+        message = (
+            f"{group.name_ranks(peers)} and {group.name_ranks([group.rank])} passed different "
+            "shapes, dtypes or options to one matmul_reduce_scatter, whose result is NaN. Run with "
+            "DIST_GEMM_CHECK=1 to see which"
+        )
+    raise group.fail(RuntimeError(message))

@@ -1,0 +1,43 @@
+"""All that the kernel backend asks of a GPU. The tests' CPU model offers the same."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from dist_gemm.jit.arguments import Struct, TensorMap
+from dist_gemm.jit.source import KernelSource
+
+
+class Status(ctypes.Structure):
+    """Host memory that kernels write: `Status` of csrc/deadline.cuh."""
+
+    _fields_ = (("fault", ctypes.c_uint64), ("barrier", ctypes.c_uint32))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    blocks: int
+    threads: int
+    cluster_size: int = 1
+    shared_bytes: int = 0
+    overlaps_prior_grid: bool = False  # it may start early, and calls wait_for_prior_grid
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    source: KernelSource
+    geometry: Geometry
+    arguments: Struct
+
+
+# Takes the address of a pointer to the argument's bytes, and a stream.
+Launcher = Callable[[int, int], None]
+
+
+class Gpu(Protocol):
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        """The 128 bytes of `tensor_map`, for a tensor that starts at `address`."""
+
+    def launcher(self, source: KernelSource, geometry: Geometry) -> Launcher:
+        """Compiles and loads the kernel, unless it has done so before."""

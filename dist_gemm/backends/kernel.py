@@ -1,0 +1,135 @@
+"""Runs a plan on our kernels. A repeated call only looks up its arguments and launches."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import torch
+
+from dist_gemm.backends import sm90
+from dist_gemm.backends.gpu import Gpu, KernelLaunch, Status
+from dist_gemm.comm.workspace import Workspace
+from dist_gemm.jit.arguments import Number, Pointer, TensorMap, pack
+from dist_gemm.matrices import Matrix
+from dist_gemm.plan import KernelPlan
+from dist_gemm.problem import Operands
+
+# What fills a launch's holes, in the order of a call's `values`.
+_NAMES = ("a", "b", "out", "bias", "residual", "alpha_on_device", "alpha")
+_Values = tuple[int, int, int, int, int, int, float]
+_REMEMBERED = 1024  # sets of addresses per launch: a model has one for each of its layers
+
+
+class KernelCall:
+    """A plan, compiled and bound to a GPU and a workspace."""
+
+    def __init__(
+        self, plan: KernelPlan, gpu: Gpu, status: Status, workspace: Workspace | None, timeout: float
+    ) -> None:
+        self.plan = plan
+        self._steps = [
+            _bind(step, gpu) if isinstance(step, KernelLaunch) else _ignore_values(step)
+            for step in sm90.steps(plan, status, workspace, timeout)
+        ]
+        self._copies = any(matrix and matrix.copied for matrix in vars(plan.matrices).values())
+        problem = plan.problem
+        self._new_result = functools.partial(
+            torch.empty, problem.result_shape, dtype=problem.out_dtype, device=problem.device
+        )
+
+    def __call__(self, operands: Operands, stream: int) -> torch.Tensor:
+        result = self._new_result() if operands.out is None else operands.out
+        if not self._copies and type(operands.alpha) is float:
+            self.launch(operands, result, stream)
+            return result
+        operands, target = self.stand_ins(operands, result)
+        self.launch(operands, target, stream)
+        return result if target is result else result.copy_(target.reshape(result.shape))
+
+    def stand_ins(self, operands: Operands, result: torch.Tensor) -> tuple[Operands, torch.Tensor]:
+        """The operands and the result, with buffers for those that the kernel cannot reach."""
+        matrices, (a, b, alpha, bias, residual, out) = self.plan.matrices, operands
+        if matrices.a.copied:
+            a = _copy(a, matrices.a)
+        if matrices.b.copied:
+            b = _copy(b.mT, matrices.b)
+        if residual is not None and matrices.residual and matrices.residual.copied:
+            residual = _copy(residual, matrices.residual)
+        if isinstance(alpha, torch.Tensor) and alpha.device == a.device:
+            alpha = alpha.float()
+        else:
+            alpha = float(alpha)
+        target = matrices.out.allocate(a.device) if matrices.out.copied else result
+        return Operands(a, b, alpha, bias, residual, out), target
+
+    def launch(self, operands: Operands, target: torch.Tensor, stream: int) -> None:
+        a, b, alpha, bias, residual, _ = operands
+        values = (
+            a.data_ptr(),
+            b.data_ptr(),
+            target.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if residual is None else residual.data_ptr(),
+            *((0, alpha) if isinstance(alpha, float) else (alpha.data_ptr(), 1.0)),
+        )
+        for step in self._steps:
+            step(values, stream)
+
+
+def _copy(tensor: torch.Tensor, buffer: Matrix) -> torch.Tensor:
+    copy = buffer.allocate(tensor.device)
+    if tensor.numel() == 0:
+        return copy.zero_()
+    copy.view(tensor.shape).copy_(tensor)
+    return copy
+
+
+def _ignore_values(step: Callable[[int], None]) -> Callable[[_Values, int], None]:
+    return lambda _, stream: step(stream)
+
+
+def _bind(launch: KernelLaunch, gpu: Gpu) -> Callable[[_Values, int], None]:
+    launcher = gpu.launcher(launch.source, launch.geometry)
+    packed = pack(launch.arguments)
+    size, fixed = len(packed.data), bytearray(packed.data + bytes(8))
+    fillers: list[tuple[int, int, Callable[..., bytes]]] = []
+    for offset, hole in packed.holes:
+        if isinstance(hole, Pointer):
+            fillers.append((offset, _NAMES.index(hole.name), _pointer_bytes))
+        elif isinstance(hole, Number):
+            fillers.append((offset, _NAMES.index(hole.name), _float_bytes))
+        elif isinstance(hole.start, Pointer):
+            fillers.append((offset, _NAMES.index(hole.start.name), _encoder(gpu, hole)))
+        else:
+            fixed[offset : offset + 128] = gpu.encode(hole, hole.start)
+    buffer_type = ctypes.c_char * len(fixed)
+
+    # Each set of values has bytes of its own, so threads can launch at the same time.
+    @functools.lru_cache(maxsize=_REMEMBERED)
+    def arguments_for(values: _Values) -> tuple[int, object]:
+        data = fixed.copy()
+        for offset, index, fill in fillers:
+            filling = fill(values[index])
+            data[offset : offset + len(filling)] = filling
+        buffer = buffer_type.from_buffer(data)
+        address = ctypes.addressof(buffer)
+        data[size:] = _pointer_bytes(address)
+        return address + size, buffer
+
+    def step(values: _Values, stream: int) -> None:
+        pointer, _keep_alive = arguments_for(values)
+        launcher(pointer, stream)
+
+    return step
+
+
+def _encoder(gpu: Gpu, tensor_map: TensorMap) -> Callable[[int], bytes]:
+    return functools.lru_cache(maxsize=_REMEMBERED)(functools.partial(gpu.encode, tensor_map))
+
+
+def _pointer_bytes(address: int) -> bytes:
+    return address.to_bytes(8, "little")
+
+
+def _float_bytes(value: float) -> bytes:
+    return bytes(ctypes.c_float(value))

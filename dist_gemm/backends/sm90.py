@@ -1,0 +1,71 @@
+"""Turns a plan into launches of csrc/sm90/gemm.cuh."""
+
+import ctypes
+
+from dist_gemm.backends.gpu import Geometry, KernelLaunch, Status
+from dist_gemm.comm.workspace import TILE_TICKETS_OFFSET, Workspace
+from dist_gemm.jit.arguments import Number, Pointer, Struct, TensorMap, Wide, pack
+from dist_gemm.jit.source import cpp, instantiate
+from dist_gemm.matrices import Matrix, ceil_div
+from dist_gemm.order import Order
+from dist_gemm.plan import KernelPlan, size_of
+from dist_gemm.tiles import TILE_K
+from dist_gemm.writers.base import Site, Step
+
+
+def steps(
+    plan: KernelPlan, status: Status, workspace: Workspace | None, timeout: float
+) -> list[Step]:
+    """All that one call puts on the stream."""
+    site = Site(plan.problem, plan.matrices, plan.tiling, timeout, workspace)
+    tiling, config, writer = plan.tiling, plan.tiling.config, plan.writer
+    m_name, n_name = ("b", "a") if config.swap_ab else ("a", "b")
+    m, n = getattr(plan.matrices, m_name), getattr(plan.matrices, n_name)
+    k_steps = size_of(plan.problem).k_steps
+    arguments: Struct = {
+        "source": {
+            "m": _operand_map(m_name, m, config.tile_m, config.cluster_n),
+            "n": _operand_map(n_name, n, config.tile_n, config.cluster_m),
+            "evictions": tiling.evictions[:2],
+            "prefetch_steps": tiling.prefetch_steps,
+        },
+        "writer": writer.params(site),
+        "schedule": {
+            "order": Order.of(plan.problem, tiling).struct,
+            "k_steps": k_steps,
+            "k_steps_per_block": ceil_div(k_steps, tiling.split),
+            "tickets": Wide(workspace.bases[workspace.rank] + TILE_TICKETS_OFFSET if workspace else 0),
+        },
+        "alpha_on_device": Pointer("alpha_on_device"),
+        "status": Wide(ctypes.addressof(status)),
+        "alpha": Number("alpha"),
+        "overlap_next_grid": tiling.overlap and (workspace is None or workspace.overlap_next_grid),
+    }
+    fields = vars(config) | {"m_k_major": bool(m.tma_strides), "n_k_major": bool(n.tma_strides)}
+    constants = "".join(f"  static constexpr auto {k} = {cpp(v)};\n" for k, v in fields.items())
+    scheduler = "ClaimingScheduler" if writer.needs_sync else "StridingScheduler"
+    source = instantiate(
+        "dist_gemm_sm90",
+        f"sm90::Gemm<Config, TmaSource<Config>, {scheduler}<Config>, {writer.device_type(site)}>",
+        ["sm90/gemm.cuh", "source.cuh", writer.header],
+        len(pack(arguments).data),
+        f"struct Fields {{\n  using Input = {cpp(m.dtype)};\n{constants}}};\n"
+        "using Config = Derived<Fields>;\n",
+    )
+    geometry = Geometry(
+        blocks=tiling.clusters * tiling.cluster_size,
+        threads=config.threads,
+        cluster_size=tiling.cluster_size,
+        shared_bytes=config.shared_bytes,
+        overlaps_prior_grid=tiling.overlap,
+    )
+    return writer.steps(site, KernelLaunch(source, geometry, arguments))
+
+
+def _operand_map(name: str, factor: Matrix, extent: int, parts: int) -> TensorMap:
+    """Each of the `parts` blocks that share a tile loads one box of each panel."""
+    lines, box = factor, (TILE_K, extent // parts, 1)
+    if not factor.tma_strides:
+        lines, box = factor.transposed, (64, TILE_K // parts, 1)
+    assert lines.tma_strides
+    return TensorMap(Pointer(name), lines.dtype, lines.shape[::-1], lines.tma_strides, box)

@@ -1,0 +1,70 @@
+"""The kernels of made-up calls, found without a GPU."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from dist_gemm import plan
+from dist_gemm.backends import sm90
+from dist_gemm.backends.gpu import KernelLaunch, Status
+from dist_gemm.comm.workspace import Room, Workspace
+from dist_gemm.jit.source import KernelSource
+from dist_gemm.problem import Operands, Options, Problem
+from dist_gemm.tiles import CONFIGS, Capacity, TileConfig
+from dist_gemm.validate import describe
+from dist_gemm.writers import (
+    OutputWriter,
+    ReduceScatterWriter,
+    RegisterToGMemWriter,
+    StandardOutputWriter,
+)
+
+H100 = Capacity((132, 66, 42, 32, 24, 18, 16, 16))
+
+
+def kernels_of(
+    problem: Problem, writer: OutputWriter | None, configs: Iterable[TileConfig] = CONFIGS
+) -> list[KernelSource]:
+    """Every kernel that could serve `problem`, whatever tiles the planner picks."""
+    status, workspace = Status(), None
+    if scatter := problem.scatter:
+        workspace = Workspace(scatter.rank, (0,) * scatter.world_size, Room(), status)
+    plans = plan.candidates(problem, writer, H100, tuple(configs))
+    steps = (step for each in plans for step in sm90.steps(each, status, workspace, 1.0))
+    return list(dict.fromkeys(step.source for step in steps if isinstance(step, KernelLaunch)))
+
+
+def representative_kernels() -> list[KernelSource]:
+    """Each configuration with each kind of writer, and each option on the extreme tiles."""
+    return list(dict.fromkeys(itertools.chain.from_iterable(_representatives())))
+
+
+def _representatives() -> Iterator[list[KernelSource]]:
+    signal, barrier = ReduceScatterWriter(), ReduceScatterWriter(sync="barrier")
+    extremes = CONFIGS[0], CONFIGS[-1]
+    yield kernels_of(_problem(), None)
+    yield kernels_of(_problem(ranks=2), signal)
+    yield kernels_of(_problem(ranks=4, adds=True), barrier, extremes)
+    for writer in StandardOutputWriter(), RegisterToGMemWriter():
+        yield kernels_of(_problem(adds=True), writer, extremes)
+        yield kernels_of(_problem(adds=True, out=torch.float32, odd=True), writer, extremes)
+    for ranks in 3, 4, 8:
+        yield kernels_of(_problem(ranks=ranks), signal, extremes)
+    for ranks, out, odd in itertools.product((2, 8), (torch.bfloat16, torch.float32), (0, 1)):
+        yield kernels_of(_problem(ranks, adds=True, out=out, odd=bool(odd)), signal, extremes[:1])
+
+
+def _problem(
+    ranks: int = 1, adds: bool = False, out: torch.dtype = torch.bfloat16, odd: bool = False
+) -> Problem:
+    """With `odd`: fp16, neither factor contiguous along K, and a transposed result."""
+    m, n, k = 16, 64, 512
+    dtype = torch.float16 if odd else torch.bfloat16
+    a, b = torch.empty(m, k, dtype=dtype), torch.empty(n, k, dtype=dtype).t()
+    rows = -(-m // ranks)
+    result = torch.empty(rows, n, dtype=out)
+    if odd:
+        a, b, result = a.t().contiguous().t(), b.contiguous(), result.t().contiguous().t()
+    bias, residual = (torch.empty(n, dtype=out), result) if adds else (None, None)
+    return describe(Operands(a, b, 1.0, bias, residual, result), Options(), 0, ranks)

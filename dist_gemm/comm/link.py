@@ -1,0 +1,158 @@
+"""A group's state on the kernel backend: its agreement, its workspace and its faults."""
+
+import atexit
+import sys
+
+import torch
+
+from dist_gemm.backends import cuda
+from dist_gemm.backends.faults import raise_group_fault
+from dist_gemm.comm import memory, topology
+from dist_gemm.comm.group import Group, all_groups
+from dist_gemm.comm.watchdog import Watchdog
+from dist_gemm.comm.workspace import Room, Workspace
+from dist_gemm.shards import Shards
+
+_HEAP_SLACK = 512 << 20  # NVSHMEM's heap grows in steps of this size
+
+
+class Link:
+    """Making one is collective. Afterwards `obstacle` is the same on every rank."""
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.workspace: Workspace | None = None
+        self._retained: list[Workspace] = []  # outgrown, but graphs point at them
+        self._watchdog: Watchdog | None = None
+        here = topology.Place.here(group, device)
+        places = [topology.Place(*place) for place in group.exchange("choosing a backend", here)]
+        self.obstacle = topology.obstacle(group, places)
+        self._has_memory = not self.obstacle
+        if not self._has_memory:
+            return
+
+        self.gpu = cuda.gpu(device.index)
+        self.status = self.gpu.new_status()
+        self._shares = topology.gpu_shares(group, places)
+        self.capacity = self.gpu.capacity.within(max(1, self.gpu.capacity.sms // self._shares))
+        runtimes = {place.nvshmem for place in places}
+        self._memory: memory.PeerMemory
+        if group.is_world and runtimes in ({"unstarted"}, {"ours"}):
+            self._memory = memory.NvshmemHeap(group, self.gpu, start=runtimes == {"unstarted"})
+        else:
+            self._memory = memory.SharedHandles(group, self.gpu)
+        if self._memory.barrier:
+            self._watchdog = Watchdog(group, self.gpu, self.status)
+        if cut_off := self._allocate(Room()):
+            self.obstacle = f"{group.name_ranks(cut_off)} cannot address the other ranks' memory"
+        atexit.unregister(_drain_at_exit)
+        atexit.register(_drain_at_exit)
+
+    @property
+    def bytes_held(self) -> int:
+        return sum(each.room.total for each in self._workspaces())
+
+    def check(self) -> None:
+        """Raises if a call has failed, now or before."""
+        self.group.raise_if_failed()
+        if self._has_memory and self.status.fault:
+            raise_group_fault(self.group, self.status)
+
+    def synchronize(self) -> None:
+        if self._has_memory:
+            torch.cuda.synchronize(self.device)
+        self.check()
+
+    def watch_barriers(self) -> None:
+        if self._watchdog:
+            self._watchdog.start()
+
+    def reserve(self, shards: Shards, fields: dict[str, str]) -> Workspace:
+        """A workspace that holds the call. Growing one is collective, and waits for the device."""
+        if self.workspace is None or not self.workspace.room.holds(shards):
+            self._grow(shards, fields)
+        assert self.workspace
+        return self.workspace
+
+    def close(self) -> None:
+        """Collective."""
+        if not self._has_memory:
+            return
+        self.synchronize()
+        self.group.exchange("finalize()", None)
+        if self._watchdog:
+            self._watchdog.stop()
+        for workspace in self._workspaces():
+            self._memory.free(workspace.bases)
+        self.workspace, self._retained = None, []
+        self._memory.close()
+
+    def _workspaces(self) -> list[Workspace]:
+        return [*self._retained, *filter(None, [self.workspace])]
+
+    def _grow(self, shards: Shards, fields: dict[str, str]) -> None:
+        old = self.workspace
+        room = (old.room if old else Room()).grown_for(shards)
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"this call must grow the group's workspace to {room.total >> 20} MiB, which cannot "
+                "be done while a CUDA graph is captured; run it once eagerly first, at its largest size"
+            )
+        self.synchronize()
+        self.group.agree(fields)  # or one wrong size would hang the allocation
+        mine = self._has_room(room.total), bool(old and old.captured)
+        has_room, captured = zip(*self.group.exchange("growing the workspace", mine), strict=True)
+        short = [rank for rank, enough in enumerate(has_room) if not enough]
+        if not short:
+            self.workspace = None
+            if old and any(captured):
+                self._retained.append(old)
+            elif old:
+                self._memory.free(old.bases)
+            short = self._allocate(room)
+        if short:
+            raise torch.OutOfMemoryError(
+                f"{self.group.name_ranks(short)} had no room for the {room.total >> 20} MiB workspace "
+                "that this call needs; free some GPU memory, or split the call's rows"
+            )
+
+    def _has_room(self, size: int) -> bool:
+        """NVSHMEM may end the process when it runs out, so ask first."""
+        needed = size + _HEAP_SLACK
+        if torch.cuda.mem_get_info(self.device)[0] < needed:
+            torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0] >= needed
+
+    def _allocate(self, room: Room) -> list[int]:
+        """Sets `workspace`, or returns the ranks on which that failed."""
+        rank, bases = self.group.rank, self._memory.allocate(room.total)
+        if bases[rank]:
+            with self.gpu as cu:
+                cuda.checked(cu.cuMemsetD8(bases[rank], 0, room.inbox_offset))
+            torch.cuda.synchronize(self.device)
+        ready = self.group.exchange("clearing the workspace", all(bases))
+        if not all(ready):
+            self._memory.free(bases)
+        else:
+            barrier, overlap = self._memory.barrier, self._shares == 1
+            self.workspace = Workspace(rank, bases, room, self.status, barrier, overlap)
+        return [peer for peer, is_ready in enumerate(ready) if not is_ready]
+
+
+def link_of(group: Group, device: torch.device) -> Link:
+    if group.link is None:
+        group.link = Link(group, device)
+    link: Link = group.link
+    if link.device != device:
+        raise ValueError(f"a must be on {link.device}, as in this group's first call, got {device}")
+    return link
+
+
+def _drain_at_exit() -> None:
+    """Peers may still need this rank's tiles. Nothing here is collective: a peer may be gone."""
+    for group in all_groups():
+        if group.link and group.failure is None:
+            try:
+                group.link.synchronize()
+            except RuntimeError as error:
+                print(f"dist_gemm: {error}", file=sys.stderr)

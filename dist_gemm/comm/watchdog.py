@@ -1,0 +1,60 @@
+"""NVSHMEM's barrier has no timeout, and no exception can leave it. A thread covers it."""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+
+from dist_gemm import settings
+from dist_gemm.backends.cuda import CudaGpu, checked
+from dist_gemm.backends.gpu import Status
+from dist_gemm.comm.group import Group
+from dist_gemm.comm.workspace import BARRIERS_OFFSET
+
+_LOOK_SECONDS = 0.1
+
+
+class Watchdog:
+    """Ends the process, naming the missing ranks, when one barrier outlasts the timeout."""
+
+    def __init__(self, group: Group, gpu: CudaGpu, status: Status) -> None:
+        self._group, self._gpu, self._status = group, gpu, status
+        with gpu as cu:  # now, since making a stream can block while a kernel spins
+            self._stream = checked(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="dist_gemm watchdog", daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with self._gpu as cu:
+            checked(cu.cuStreamDestroy(self._stream))
+
+    def _watch(self) -> None:
+        barrier, since = 0, 0.0
+        while not self._stopped.wait(_LOOK_SECONDS):
+            if self._status.barrier != barrier:
+                barrier, since = self._status.barrier, time.monotonic()
+            elif barrier and time.monotonic() - since > settings.current().timeout:
+                self._end_process()
+
+    def _end_process(self) -> None:
+        try:
+            error = self._group.fail_waiting(self._missing(), "in NVSHMEM's barrier")
+            print(f"dist_gemm.PeerTimeoutError: {error}", file=sys.stderr, flush=True)
+        finally:
+            os._exit(1)
+
+    def _missing(self) -> list[int]:
+        rank, size = self._group.rank, self._group.size
+        counts = (ctypes.c_uint32 * size)()
+        source = self._group.link.workspace.bases[rank] + BARRIERS_OFFSET
+        with self._gpu as cu:
+            checked(cu.cuMemcpyDtoHAsync(ctypes.addressof(counts), source, 4 * size, self._stream))
+            checked(cu.cuStreamSynchronize(self._stream))
+        peers = [peer for peer in range(size) if peer != rank]
+        return [peer for peer in peers if counts[peer] != counts[rank]] or peers

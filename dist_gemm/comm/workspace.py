@@ -1,0 +1,70 @@
+"""One allocation of a group's memory: the host half of csrc/scatter/workspace.cuh."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dist_gemm.backends.gpu import Status
+from dist_gemm.jit.arguments import Struct, Wide
+from dist_gemm.matrices import round_up
+from dist_gemm.shards import Shards
+
+MAX_PEERS = 8
+
+# Offsets in `Control`.
+TILE_TICKETS_OFFSET = 128
+BARRIERS_OFFSET = 512
+_CONTROL_BYTES = 1024
+
+_TICKS_PER_SECOND = 1e9 / (1 << 20)
+_GROWTH = 1.5
+
+
+class Room(NamedTuple):
+    """The bytes of one half."""
+
+    flags: int = 64 << 10
+    inbox: int = 256 << 10
+
+    @property
+    def inbox_offset(self) -> int:
+        """All that lies before it must start as zeros."""
+        return _CONTROL_BYTES + 2 * self.flags
+
+    @property
+    def total(self) -> int:
+        return self.inbox_offset + 2 * self.inbox
+
+    def holds(self, shards: Shards) -> bool:
+        return shards.flags_bytes <= self.flags and shards.inbox_bytes <= self.inbox
+
+    def grown_for(self, shards: Shards) -> "Room":
+        def grow(has: int, needs: int) -> int:
+            return has if needs <= has else round_up(max(needs, int(has * _GROWTH)), 1024)
+
+        return Room(grow(self.flags, shards.flags_bytes), grow(self.inbox, shards.inbox_bytes))
+
+
+@dataclass
+class Workspace:
+    rank: int
+    bases: tuple[int, ...]  # each rank's allocation, as this GPU addresses it
+    room: Room
+    status: Status
+    barrier: Callable[[int], None] | None = None  # NVSHMEM's, on a stream, where it can run
+    overlap_next_grid: bool = True  # False where a grid that started early could starve a peer
+    captured: bool = False  # a CUDA graph points at it
+
+    def struct(self, timeout: float) -> Struct:
+        return {
+            "base": [Wide(base) for base in (*self.bases, *[0] * MAX_PEERS)[:MAX_PEERS]],
+            "flags_offset": Wide(_CONTROL_BYTES),
+            "flags_bytes": Wide(self.room.flags),
+            "inbox_offset": Wide(self.room.inbox_offset),
+            "inbox_bytes": Wide(self.room.inbox),
+            "status": Wide(ctypes.addressof(self.status)),
+            "rank": self.rank,
+            "timeout_ticks": min(math.ceil(timeout * _TICKS_PER_SECOND), (1 << 31) - 1),
+        }

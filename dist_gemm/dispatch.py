@@ -1,0 +1,150 @@
+"""From a call's arguments to the backend that runs it, remembered by the arguments' layouts."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dist_gemm import plan, settings
+from dist_gemm.backends import cuda, portable
+from dist_gemm.backends.calls import CollectiveCall, LocalCall
+from dist_gemm.comm import topology
+from dist_gemm.comm.group import Group
+from dist_gemm.comm.link import link_of
+from dist_gemm.plan import Plan
+from dist_gemm.problem import FLOAT_DTYPES, Operands, Options, Problem
+from dist_gemm.validate import check_call, describe
+from dist_gemm.writers import OutputWriter, ReduceScatterWriter
+
+Call = Callable[[Operands], torch.Tensor]
+
+_MOST_CALLS = 4096  # per group: a server sees every M
+_local_calls: dict[Any, Any] = {}
+_explained: set[str] = set()
+
+
+def run(
+    operands: Operands, options: tuple[Any, ...], group: Group | None, writer: OutputWriter | None
+) -> torch.Tensor:
+    """`options` are the fields of an Options."""
+    if torch._C._is_any_autocast_enabled():
+        operands = autocast(operands)
+    a, b, alpha, bias, residual, out = operands
+    calls, current = _local_calls if group is None else group.calls, settings.current()
+    try:
+        key = (
+            _layout(a),
+            _layout(b),
+            None if type(alpha) is float else _alpha_kind(alpha),
+            None if bias is None else _layout(bias),
+            None if residual is None else _layout(residual),
+            None if out is None else _layout(out),
+            options,
+            tuple(map(type, options)),  # since 1 == 1.0 == True
+            writer,
+            id(current),
+        )
+        known = calls.get(key)
+    except (AttributeError, TypeError, RuntimeError):
+        problem_of(operands, Options(*options), group)  # names the argument at fault
+        raise
+    if known is None:
+        problem = problem_of(operands, Options(*options), group)
+        check_call(operands)
+        if len(calls) >= _MOST_CALLS:
+            calls.pop(next(iter(calls)), None)
+        # The entry keeps the settings alive, and so their id.
+        known = calls[key] = _prepare(problem, group, writer), current
+    else:
+        check_call(operands)
+    call: Call = known[0]
+    result = call(operands)
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    return result
+
+
+def problem_of(operands: Operands, options: Options, group: Group | None) -> Problem:
+    return describe(operands, options, *((group.rank, group.size) if group else ()))
+
+
+def make_plan(problem: Problem, group: Group | None, writer: OutputWriter | None) -> Plan:
+    """Not collective: before a group's first call, it knows only of this rank."""
+    current, device = settings.current(), problem.device
+    link = group.link if group and problem.scatter else None
+    held = link.bytes_held if link else 0
+    if current.backend == "portable":
+        return Plan("portable", "the backend setting asks for it", workspace_bytes=held)
+    reason = cuda.obstacle(device) or plan.obstacle(problem)
+    if group and problem.scatter and not reason:
+        reason = link.obstacle if link else topology.own_obstacle(group, device)
+    if reason:
+        return Plan("portable", reason, workspace_bytes=held)
+
+    reason = f"the operands are on a Hopper GPU ({torch.cuda.get_device_name(device)})"
+    if problem.scatter:
+        writer = writer or ReduceScatterWriter()
+        reason += ", and the ranks can" if link else ", if the first call finds that the ranks can"
+        reason += " address each other's memory"
+    elif isinstance(writer, ReduceScatterWriter):
+        writer = None  # a group of one
+    if math.prod(problem.product_shape) == 0:
+        return Plan("sm90", "the product is empty, so nothing runs", workspace_bytes=held)
+    capacity = (link.capacity if link else cuda.gpu(device.index).capacity).within(current.max_sms)
+    kernel = plan.plan_kernel(problem, writer, capacity, current.batch_invariant)
+    return Plan("sm90", reason, kernel, held)
+
+
+def autocast(operands: Operands) -> Operands:
+    """The factors in autocast's dtype, as `torch.matmul` would take them."""
+
+    def cast(tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in FLOAT_DTYPES:
+            return tensor
+        kind = tensor.device.type
+        enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return tensor.to(torch.get_autocast_dtype(kind)) if enabled else tensor
+
+    return operands._replace(a=cast(operands.a), b=cast(operands.b))
+
+
+def _prepare(problem: Problem, group: Group | None, writer: OutputWriter | None) -> Call:
+    current, device = settings.current(), problem.device
+    wants_kernel = current.backend != "portable" and device.type == "cuda"
+    if group and problem.scatter and wants_kernel and not plan.obstacle(problem):
+        link_of(group, device)
+    chosen = make_plan(problem, group, writer)
+    if chosen.backend == "portable":
+        if current.backend == "kernel":
+            raise RuntimeError(f"backend is 'kernel', but the kernels cannot run: {chosen.reason}")
+        if wants_kernel and chosen.reason not in _explained:
+            _explained.add(chosen.reason)
+            warnings.warn(f"dist_gemm uses its portable backend: {chosen.reason}", stacklevel=4)
+        return functools.partial(portable.run, problem, group=group)
+    if chosen.kernel is None:
+        return functools.partial(_empty_result, problem, group)
+    if group and problem.scatter:
+        return CollectiveCall(chosen.kernel, group.link, current)
+    return LocalCall(chosen.kernel, current)
+
+
+def _empty_result(problem: Problem, group: Group | None, operands: Operands) -> torch.Tensor:
+    if group and problem.scatter:
+        group.link.check()
+        if settings.current().check:
+            group.agree(problem.agreed_fields())
+    if operands.out is not None:
+        return operands.out
+    return torch.empty(problem.result_shape, dtype=problem.out_dtype, device=problem.device)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    aligned = tensor.data_ptr() % 16 == 0
+    return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned
+
+
+def _alpha_kind(alpha: Any) -> Any:
+    return _layout(alpha) if isinstance(alpha, torch.Tensor) else type(alpha)

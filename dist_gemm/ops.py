@@ -1,0 +1,123 @@
+"""The public operations."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dist_gemm import dispatch
+from dist_gemm.backends import cuda
+from dist_gemm.backends.faults import raise_local_fault
+from dist_gemm.comm.group import all_groups, resolve
+from dist_gemm.plan import Plan
+from dist_gemm.problem import Operands, Options
+from dist_gemm.writers import OutputWriter, ReduceScatterWriter
+
+
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    writer: OutputWriter | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    alpha: float | torch.Tensor = 1.0,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`alpha * (a @ b) + bias + residual`, accumulated in fp32 and rounded once.
+
+    `a` is [..., K] and `b` is [K, N], or they are [B, M, K] and [B, K, N]. `writer` decides where
+    the tiles go; with None the library picks a local one.
+    """
+    operands = Operands(a, b, alpha, bias, residual, out)
+    if writer is None:
+        return dispatch.run(operands, (out_dtype,), None, None)
+    group, options = _route(writer, out_dtype)
+    return dispatch.run(operands, options, group, writer)
+
+
+def matmul_reduce_scatter(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    group: Any = None,
+    *,
+    scatter_dim: int = 0,
+    reduce_op: str = "sum",
+    wire_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    alpha: float | torch.Tensor = 1.0,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """This rank's shard of the sum over `group` of `alpha * (a @ b)`, plus bias and residual.
+
+    Each rank's product is rounded to `wire_dtype` (by default the result's), and they are summed in
+    fp32 in rank order. Shards along `scatter_dim` follow `shard_range`. `group` is a ProcessGroup
+    or a 1-D DeviceMesh; None is the default group.
+    """
+    operands = Operands(a, b, alpha, bias, residual, out)
+    options = out_dtype, scatter_dim, reduce_op, wire_dtype
+    return dispatch.run(operands, options, resolve(group), None)
+
+
+def explain(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    group: Any = None,
+    *,
+    writer: OutputWriter | None = None,
+    **kwargs: Any,
+) -> Plan:
+    """The plan that `matmul_reduce_scatter` would use; or `matmul`'s, given a `writer`.
+
+    It is printable, and has `.backend` and `.reason`. One rank may call it alone. With no process
+    group at all it describes the local product.
+    """
+    if unknown := kwargs.keys() - {*Operands._fields, *Options._fields}:
+        raise TypeError(f"explain() got an unexpected keyword argument {min(unknown)!r}")
+    operands = Operands(a, b, **{k: v for k, v in kwargs.items() if k in Operands._fields})
+    options = Options(**{k: v for k, v in kwargs.items() if k in Options._fields})
+    if writer is not None:
+        ranks, routed = _route(writer, options.out_dtype)
+        options = Options(*routed)
+    else:
+        ranks = resolve(group) if group is not None or dist.is_initialized() else None
+    problem = dispatch.problem_of(dispatch.autocast(operands), options, ranks)
+    return dispatch.make_plan(problem, ranks, writer)
+
+
+def synchronize(group: Any = None) -> None:
+    """Waits for the group's calls, and raises if one failed."""
+    ranks = resolve(group)
+    if ranks.link:
+        ranks.link.synchronize()
+    elif torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    ranks.raise_if_failed()
+    for gpu in cuda.gpus_in_use():
+        if gpu.status.fault:
+            raise_local_fault(gpu.status)
+
+
+def finalize() -> None:
+    """Frees the groups' workspaces, and with them the graphs that hold our calls.
+
+    Call it on every rank or on none, before the process groups are destroyed.
+    """
+    for group in reversed(all_groups()):
+        if group.link and group.failure is None and group.is_alive:
+            group.link.close()
+            group.link = None
+        group.calls.clear()
+
+
+def _route(writer: object, out_dtype: torch.dtype | None) -> tuple[Any, tuple[Any, ...]]:
+    """The group and the options that a writer stands for."""
+    if not isinstance(writer, OutputWriter):
+        given = f"the class {writer.__name__}" if isinstance(writer, type) else type(writer).__name__
+        raise TypeError(f"writer must be an instance of an OutputWriter, or None, got {given}")
+    if not isinstance(writer, ReduceScatterWriter):
+        return None, (out_dtype,)
+    return resolve(writer.group), (out_dtype, writer.scatter_dim, writer.reduce_op, writer.wire_dtype)

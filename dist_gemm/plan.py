@@ -1,0 +1,124 @@
+"""Problem -> Plan: the backend, the writer and the tiles. Pure functions."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from dist_gemm import cost
+from dist_gemm.matrices import Matrices, ceil_div, round_up
+from dist_gemm.problem import Problem
+from dist_gemm.tiles import CONFIGS, Capacity, TileConfig, Tiling
+from dist_gemm.writers.base import OutputWriter
+from dist_gemm.writers.local import RegisterToGMemWriter, StandardOutputWriter
+
+_LARGEST_EXTENT = 1 << 27  # keeps every index that a kernel forms within 31 bits
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    problem: Problem
+    matrices: Matrices
+    writer: OutputWriter
+    tiling: Tiling
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call does, and why."""
+
+    backend: str
+    reason: str
+    kernel: KernelPlan | None = None
+    workspace_bytes: int = 0  # that the group holds now
+
+    def __str__(self) -> str:
+        lines = {"backend": self.backend, "reason": self.reason}
+        if self.kernel:
+            copies = [k for k, v in vars(self.kernel.matrices).items() if v and v.copied]
+            lines["writer"] = repr(self.kernel.writer)
+            lines["tiles"] = str(self.kernel.tiling)
+            lines["copies"] = ", ".join(copies) or "none"
+        return "\n".join(f"{name + ':':9}{text}" for name, text in lines.items())
+
+
+def obstacle(problem: Problem) -> str | None:
+    """Why the kernels cannot take this problem on any GPU."""
+    if problem.a.dtype == torch.float32:
+        return "the kernels take bf16 and fp16 operands, and these are fp32"
+    if max(problem.batches * problem.m, problem.n, problem.k) > _LARGEST_EXTENT:
+        return f"the kernels take at most {_LARGEST_EXTENT} rows, columns and values of K"
+    return None
+
+
+def plan_kernel(
+    problem: Problem, writer: OutputWriter | None, capacity: Capacity, batch_invariant: bool = False
+) -> KernelPlan:
+    """The quickest of `candidates`. The product must not be empty."""
+    size = size_of(problem)
+    plans = candidates(problem, writer, capacity)
+    return min(
+        (plan for plan in plans if plan.tiling.split == 1 or not batch_invariant),
+        key=lambda plan: cost.microseconds(size, plan.tiling),
+    )
+
+
+def candidates(
+    problem: Problem,
+    writer: OutputWriter | None,
+    capacity: Capacity,
+    configs: tuple[TileConfig, ...] = CONFIGS,
+) -> Iterator[KernelPlan]:
+    """Every way to run the problem. With no writer, each has the local one that suits it."""
+    size, matrices = size_of(problem), Matrices.of(problem)
+    if writer is not None:
+        matrices = writer.adapt(matrices)
+    for config in configs:
+        chosen = writer or _local_writer(problem, matrices, config)
+        if _loads(config, matrices) and chosen.accepts(problem, matrices, config):
+            for tiling in _tilings(problem, size, config, capacity):
+                yield KernelPlan(problem, matrices, chosen, tiling)
+
+
+def size_of(problem: Problem) -> cost.Size:
+    return cost.Size(problem.batches, problem.m, problem.n, problem.k)
+
+
+_STANDARD, _FROM_REGISTERS = StandardOutputWriter(), RegisterToGMemWriter()
+
+
+def _local_writer(problem: Problem, matrices: Matrices, config: TileConfig) -> OutputWriter:
+    """Staging pays for itself once a thread has more than a few values to store."""
+    staged = config.tile_n > 32 and _STANDARD.accepts(problem, matrices, config)
+    return _STANDARD if staged else _FROM_REGISTERS
+
+
+def _loads(config: TileConfig, matrices: Matrices) -> bool:
+    """An operand that is not contiguous along K is loaded in panels of 64."""
+    n_operand = matrices.a if config.swap_ab else matrices.b
+    return config.tile_n % 64 == 0 or n_operand.tma_strides is not None
+
+
+def _tilings(
+    problem: Problem, size: cost.Size, config: TileConfig, capacity: Capacity
+) -> Iterator[Tiling]:
+    tiles = size.tiles(config.cluster_tile)
+    for split in range(1, config.max_split + 1):
+        resident = capacity.clusters[config.cluster_m * config.cluster_n * split - 1]
+        every_block_has_steps = (split - 1) * ceil_div(size.k_steps, split) < size.k_steps
+        if resident and every_block_has_steps:
+            tiling = Tiling(config, split, min(tiles, resident), band=1)
+            yield replace(tiling, band=_band(problem, tiling))
+
+
+def _band(problem: Problem, tiling: Tiling) -> int:
+    """Makes the tiles in work at one time a square, with as many lines for each owner."""
+    height, width = tiling.config.cluster_tile
+    extent = problem.m
+    if problem.scatters_columns:
+        height, width, extent = width, height, problem.n
+    lines = ceil_div(extent, height)
+    bands = max(1, round(lines / math.sqrt(tiling.clusters * width / height)))
+    owners = problem.scatter.world_size if problem.scatter else 1
+    return min(lines, round_up(ceil_div(lines, bands), owners))

@@ -1,0 +1,49 @@
+"""How a product is dealt out to its owners: the host half of csrc/scatter/shards.cuh."""
+
+import math
+from typing import NamedTuple
+
+from dist_gemm.jit.arguments import Struct, divisor
+from dist_gemm.matrices import ceil_div, round_up
+from dist_gemm.problem import Problem
+
+CELL_COLS = 64
+
+
+def cell_rows(world_size: int) -> int:
+    return 64 if world_size <= 2 else 32 if world_size <= 4 else 16
+
+
+class Shards(NamedTuple):
+    """Follows from what the ranks agree on, and from nothing else."""
+
+    period: int
+    run: int
+    slot_rows: int  # of the inbox slot that one rank sends to another
+    slot_cols: int
+    inbox_bytes: int  # of one half
+    flags_bytes: int
+
+    @staticmethod
+    def of(problem: Problem) -> "Shards":
+        scatter, shape = problem.scatter, problem.product_shape
+        assert scatter is not None
+        ranks, rows = scatter.world_size, problem.batches * problem.m
+        inner = math.prod(shape[scatter.dim + 1 : -1])
+        period, run = shape[scatter.dim] * inner, ceil_div(shape[scatter.dim], ranks) * inner
+        if problem.scatters_columns:
+            # A shard that starts inside a run of 8 columns takes that run whole.
+            slot_rows, slot_cols = rows, round_up(run, 8) + (8 if run % 8 else 0)
+        else:
+            slot_rows, slot_cols = rows // period * run, round_up(problem.n, 8)
+        cells = ceil_div(problem.m, cell_rows(ranks)) * ceil_div(problem.n, CELL_COLS)
+        inbox_bytes = ranks * slot_rows * slot_cols * scatter.wire_dtype.itemsize
+        return Shards(period, run, slot_rows, slot_cols, inbox_bytes, problem.batches * cells * ranks)
+
+    def struct(self, problem: Problem) -> Struct:
+        return {
+            "period": divisor(self.period),
+            "run": divisor(self.run),
+            "by_column": problem.scatters_columns,
+            "shape": [problem.m, problem.n],
+        }

@@ -1,0 +1,33 @@
+"""The host half of csrc/epilogue.cuh and of csrc/writers/staging.cuh, which writers share."""
+
+import torch
+
+from dist_gemm.jit.arguments import Pointer, Struct, Wide
+from dist_gemm.jit.source import template
+from dist_gemm.matrices import Matrices, Matrix
+from dist_gemm.tiles import TileConfig
+
+
+def epilogue_type(matrices: Matrices, starts_aligned: bool = True) -> str:
+    tensors = matrices.out, matrices.bias, matrices.residual
+    aligned = starts_aligned and all(tensor.in_runs for tensor in tensors if tensor)
+    return template("Epilogue", *(tensor and tensor.dtype for tensor in tensors), aligned)
+
+
+def epilogue_params(matrices: Matrices) -> Struct:
+    return {name: _view(name, getattr(matrices, name)) for name in ("out", "bias", "residual")}
+
+
+def staged_box(
+    config: TileConfig, dtype: torch.dtype, transposed: bool
+) -> tuple[int, int, int] | None:
+    """The TMA box of one staged piece; None if the tile is not whole pieces."""
+    line_length = 128 // dtype.itemsize
+    if config.swap_ab != transposed:
+        return line_length, min(config.tile_n & -config.tile_n, line_length), 1
+    return None if config.tile_n % line_length else (line_length, 64, 1)
+
+
+def _view(name: str, matrix: Matrix | None) -> Struct:
+    strides = matrix.strides if matrix else (0, 0, 0)
+    return {"data": Pointer(name), "strides": [Wide(stride) for stride in strides]}

@@ -1,0 +1,70 @@
+"""The writers that keep the product on this GPU."""
+
+from dataclasses import dataclass, replace
+
+from dist_gemm.jit.arguments import Pointer, Struct, TensorMap
+from dist_gemm.jit.source import template
+from dist_gemm.matrices import Matrices, Matrix, padded
+from dist_gemm.problem import Problem
+from dist_gemm.tiles import TileConfig
+from dist_gemm.writers.base import OutputWriter, Site
+from dist_gemm.writers.epilogue import epilogue_params, epilogue_type, staged_box
+
+
+@dataclass(frozen=True)
+class StandardOutputWriter(OutputWriter):
+    """Shared memory, then a local TMA store."""
+
+    header = "writers/standard.cuh"
+
+    def adapt(self, matrices: Matrices) -> Matrices:
+        out = matrices.out
+        if _storable(out) or _storable(out.transposed):
+            return matrices
+        return replace(matrices, out=padded(out.shape, out.dtype))
+
+    def accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
+        lines, transposed = _lines(matrices.out)
+        return _storable(lines) and staged_box(config, lines.dtype, transposed) is not None
+
+    def device_type(self, site: Site) -> str:
+        _, transposed = _lines(site.matrices.out)
+        return template("StandardOutputWriter", "Config", epilogue_type(site.matrices), transposed)
+
+    def params(self, site: Site) -> Struct:
+        lines, transposed = _lines(site.matrices.out)
+        box = staged_box(site.tiling.config, lines.dtype, transposed)
+        assert box and lines.tma_strides
+        return {
+            "out": TensorMap(Pointer("out"), lines.dtype, lines.shape[::-1], lines.tma_strides, box),
+            "epilogue": _fragment_epilogue(site),
+            "eviction": site.tiling.evictions[2],
+        }
+
+
+@dataclass(frozen=True)
+class RegisterToGMemWriter(OutputWriter):
+    """Registers straight to memory."""
+
+    header = "writers/register_to_gmem.cuh"
+
+    def device_type(self, site: Site) -> str:
+        return template("RegisterToGMemWriter", "Config", epilogue_type(site.matrices))
+
+    def params(self, site: Site) -> Struct:
+        return {"epilogue": _fragment_epilogue(site)}
+
+
+def _fragment_epilogue(site: Site) -> Struct:
+    return {"epilogue": epilogue_params(site.matrices), "shape": [site.problem.m, site.problem.n]}
+
+
+def _storable(out: Matrix) -> bool:
+    """TMA stores in units of 16 bytes, so what follows a ragged row must be our own padding."""
+    whole_units = out.shape[2] * out.dtype.itemsize % 16 == 0
+    return out.tma_strides is not None and (whole_units or out.copied)
+
+
+def _lines(out: Matrix) -> tuple[Matrix, bool]:
+    """`out` with its contiguous dimension last, and whether that is its transpose."""
+    return (out, False) if _storable(out) else (out.transposed, True)

@@ -1,0 +1,137 @@
+"""The writer that sends each tile to the rank that owns it."""
+
+import zlib
+from dataclasses import KW_ONLY, dataclass, field
+
+import torch
+
+from dist_gemm.backends.gpu import Geometry, KernelLaunch
+from dist_gemm.comm.group import resolve
+from dist_gemm.jit.arguments import Struct, TensorMap, Wide, divisor, pack
+from dist_gemm.jit.source import instantiate, template
+from dist_gemm.matrices import Matrices, ceil_div
+from dist_gemm.order import Order
+from dist_gemm.problem import Problem
+from dist_gemm.shards import CELL_COLS, Shards, cell_rows
+from dist_gemm.tiles import TileConfig
+from dist_gemm.writers.base import OutputWriter, Site, Step
+from dist_gemm.writers.epilogue import epilogue_params, epilogue_type, staged_box
+
+_REDUCE_THREADS = 512
+
+
+@dataclass(frozen=True)
+class ReduceScatterWriter(OutputWriter):
+    """Each tile to its owner in `group`, which sums them.
+
+    `sync` is "signal" (a flag for each cell of a tile, and the sum in the same kernel), "barrier"
+    (barriers around the kernel, and the sum in a second one) or None, which is "signal". The other
+    arguments are `matmul_reduce_scatter`'s.
+    """
+
+    header = "writers/reduce_scatter.cuh"
+
+    group: object = field(default=None, compare=False, repr=False)
+    _: KW_ONLY
+    sync: str | None = None
+    scatter_dim: int = field(default=0, repr=False)
+    reduce_op: str = field(default="sum", repr=False)
+    wire_dtype: torch.dtype | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.sync not in (None, "signal", "barrier"):
+            raise ValueError(f"sync must be 'signal', 'barrier' or None, got {self.sync!r}")
+        object.__setattr__(self, "sync", self.sync or "signal")
+
+    @property
+    def needs_sync(self) -> bool:
+        return True
+
+    @property
+    def num_peers(self) -> int:
+        return resolve(self.group).size
+
+    def agreed_fields(self, problem: Problem) -> dict[str, str]:
+        return problem.agreed_fields() | {"sync": str(self.sync)}
+
+    def accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
+        assert problem.scatter
+        rows, cols = config.tile
+        whole_cells = rows % cell_rows(problem.scatter.world_size) == 0 and cols % CELL_COLS == 0
+        one_line = problem.m <= rows == config.cluster_tile[0] and cols % CELL_COLS == 0
+        return whole_cells or one_line
+
+    def device_type(self, site: Site) -> str:
+        return template("ReduceScatterWriter", "Config", *_types(site), self.sync == "signal")
+
+    def params(self, site: Site) -> Struct:
+        scatter, workspace, shards = site.problem.scatter, site.workspace, Shards.of(site.problem)
+        assert scatter and workspace
+        wire = scatter.wire_dtype
+        box = staged_box(site.tiling.config, wire, transposed=False)
+        assert box
+        slot = workspace.room.inbox_offset + scatter.rank * shards.inbox_bytes // scatter.world_size
+        extents = shards.slot_cols, shards.slot_rows, 2
+        strides = shards.slot_cols * wire.itemsize, workspace.room.inbox
+        return {
+            "slots": [TensorMap(base + slot, wire, extents, strides, box) for base in workspace.bases],
+            "reduction": self._reduction(site),
+            "eviction": site.tiling.evictions[2],
+        }
+
+    def steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
+        if self.sync == "signal":
+            return [gemm]
+        workspace = site.workspace
+        assert workspace
+        arrival: Struct = {
+            "workspace": workspace.struct(site.timeout),
+            "peers": len(workspace.bases),
+            "wait": workspace.barrier is None,
+        }
+        barrier: list[Step] = [_small_kernel("barrier", "BarrierKernel", Geometry(1, 32), arrival)]
+        if workspace.barrier:
+            barrier.append(workspace.barrier)
+        kernel_type = template("ReduceKernel", *_types(site))
+        geometry = Geometry(gemm.geometry.blocks, _REDUCE_THREADS)
+        reduce = _small_kernel("reduce", kernel_type, geometry, self._reduction(site))
+        return [*barrier, gemm, *barrier, reduce]
+
+    def _reduction(self, site: Site) -> Struct:
+        problem, scatter, shards = site.problem, site.problem.scatter, Shards.of(site.problem)
+        assert scatter and site.workspace
+        order = Order.of(problem, site.tiling)
+        rows, cols = site.tiling.config.cluster_tile
+        cells_down = ceil_div(min(rows, problem.m), cell_rows(scatter.world_size))
+        whole_lines = not problem.scatters_columns and problem.n % CELL_COLS == 0
+        return {
+            "exchange": {
+                "workspace": site.workspace.struct(site.timeout),
+                "shards": shards.struct(problem),
+                "signature": zlib.crc32(repr(self.agreed_fields(problem)).encode()) or 1,
+                "pitch": Wide(shards.slot_cols * scatter.wire_dtype.itemsize),
+                "slot_bytes": Wide(shards.inbox_bytes // scatter.world_size),
+            },
+            "epilogue": epilogue_params(site.matrices),
+            "tiles": order.struct,
+            "tiles_per_ticket": order.owners_in_turn,
+            "cells_per_tile": divisor(cells_down * (cols // CELL_COLS)),
+            "cells_across": divisor(cols // CELL_COLS),
+            "average": scatter.average,
+            "discard": whole_lines and site.tiling.discard,
+        }
+
+
+def _types(site: Site) -> tuple[object, ...]:
+    """The template arguments of `Reduction`."""
+    problem = site.problem
+    assert problem.scatter
+    starts_aligned = not problem.scatters_columns or Shards.of(problem).run % 8 == 0
+    epilogue = epilogue_type(site.matrices, starts_aligned)
+    return problem.scatter.world_size, problem.scatter.wire_dtype, epilogue
+
+
+def _small_kernel(name: str, kernel_type: str, geometry: Geometry, arguments: Struct) -> Step:
+    size = len(pack(arguments).data)
+    source = instantiate(f"dist_gemm_{name}", kernel_type, ["scatter/barrier.cuh"], size)
+    return KernelLaunch(source, geometry, arguments)
