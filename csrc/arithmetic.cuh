@@ -19,6 +19,13 @@ struct Divisor {
   DG_DEVICE int remainder(int n) const { return n - divide(n) * value; }
 };
 
+// value / Count, correctly rounded, without the call that a general division makes. A quotient by
+// such a small number is never near enough to a rounding boundary for a double's error to matter.
+template <int Count> DG_DEVICE float divide(float value) {
+  if constexpr ((Count & (Count - 1)) == 0) return value * (1.0f / Count);
+  else return float(double(value) * (1.0 / Count));
+}
+
 template <class T> DG_DEVICE float to_float(T value) {
   if constexpr (same_type<T, float>) return value;
   else if constexpr (same_type<T, bf16>) return ptx::float_of(u32(value.bits) << 16);

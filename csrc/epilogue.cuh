@@ -116,6 +116,8 @@ template <class Config, class Epilogue> struct FragmentEpilogue {
   }
 
  private:
+  static constexpr int values_in_flight = Epilogue::residual_bytes == 4 || run == 1 ? 32 : 64;
+
   DG_DEVICE bool inside(const Tile& place) const {
     return place.row < shape.rows && place.col < shape.cols;
   }
@@ -126,6 +128,8 @@ template <class Config, class Epilogue> struct FragmentEpilogue {
     for (int i = 0; i < fragment.size; i += run) {
       const Tile place{tile.batch, tile.row + fragment.row(i), tile.col + fragment.col(i)};
       visit(&fragment.value[i], place, inside(place));
+      // Bounds the loads in flight to what the registers hold.
+      if ((i + run) % values_in_flight == 0) ptx::sync_warp();
     }
   }
 };

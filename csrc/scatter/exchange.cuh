@@ -10,12 +10,12 @@ struct Exchange {
   Workspace workspace;
   Shards shards;
   u32 signature;  // of all that the ranks must agree on
-  i64 pitch;      // bytes from one inbox row to the next
+  u32 pitch;      // bytes from one inbox row to the next
   i64 slot_bytes;
 
   template <class Wire>
   DG_DEVICE u8* address(int owner, int half, int sender, int local_row, int col) const {
-    return workspace.inbox(owner, half) + sender * slot_bytes + local_row * pitch +
+    return workspace.inbox(owner, half) + sender * slot_bytes + i64(local_row) * pitch +
            shards.inbox_col(owner, col) * i64(sizeof(Wire));
   }
 };

@@ -53,6 +53,7 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
   static constexpr int step_loads = Peers * wire_loads + Epilogue::residual_bytes / 2;
   // The steps whose loads are in flight together: latency is all that limits a reducing warp.
   static constexpr int burst = step_loads <= 2 ? 8 : step_loads <= 4 ? 4 : step_loads <= 8 ? 2 : 1;
+  static constexpr int burst_rows = burst * step_rows;
 
   struct Step {
     Packed<Wire, width> partial[Peers];
@@ -60,10 +61,6 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
   };
 
   DG_DEVICE int rank() const { return exchange.workspace.rank; }
-
-  DG_DEVICE bool owns_any(const Tile& at, int rows) const {
-    return exchange.shards.owns_any(rank(), at, rows, Cell<Peers>::cols);
-  }
 
   // Whether the ticket has a cell of that number, and this rank owns a part of it.
   DG_DEVICE bool find_cell(int ticket, int number, Tile& cell) const {
@@ -73,7 +70,7 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
     cell = tiles[index];
     cell.row += cells_across.divide(place) * Cell<Peers>::rows;
     cell.col += cells_across.remainder(place) * Cell<Peers>::cols;
-    return owns_any(cell, Cell<Peers>::rows);
+    return exchange.shards.owns_any(rank(), cell, Cell<Peers>::rows, Cell<Peers>::cols);
   }
 
   DG_DEVICE static Tile pick(const Tile& tile, u32 lanes) {
@@ -82,47 +79,47 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
             int(ptx::from_lane(tile.col, lane))};
   }
 
+  // Lanes with nothing to do repeat another's loads: a load under a condition would be waited for.
   DG_DEVICE void reduce(const Tile& cell, int half, bool sound) const {
     const Shards& shards = exchange.shards;
-    const int lane = ptx::lane_index(), col = cell.col + lane % 8 * width;
-    const bool owns_col = col + width > shards.first_col(rank()) && col < shards.end_col(rank());
+    const int lane = ptx::lane_index(), lane_col = cell.col + lane % 8 * width;
+    const int col = smaller(larger(lane_col, shards.first_col(rank()) & -width),
+                            (shards.end_col(rank()) - 1) & -width);
     const u8* column = exchange.address<Wire>(rank(), half, 0, 0, col);
-    typename Epilogue::template BiasRun<width> bias{};
-    if (Epilogue::aligned && owns_col) epilogue.load(bias, col);
+    typename Epilogue::template BiasRun<width> bias;
+    if constexpr (Epilogue::aligned) epilogue.load(bias, col);
 
     DG_NO_UNROLL
-    for (int row = cell.row; row < cell.row + Cell<Peers>::rows; row += burst * step_rows) {
-      if (!owns_any({cell.batch, row, cell.col}, burst * step_rows)) continue;
+    for (int row = cell.row; row < cell.row + Cell<Peers>::rows; row += burst_rows) {
       // Each lane places one of the burst's rows, for all.
       const int flat_row = shards.flat_row({cell.batch, row + lane, 0});
-      const bool owned = row + lane < shards.shape.rows &&
+      const bool owned = lane < burst_rows && row + lane < shards.shape.rows &&
                          (shards.by_column || shards.owner(flat_row, 0) == rank());
-      const int placed = owned ? shards.local_row(rank(), flat_row) : -1;
-      const auto local_row = [&](int step) {
-        const int found = ptx::from_lane(placed, step * step_rows + lane / 8);
-        return owns_col ? found : -1;
-      };
+      const u32 owned_rows = ptx::ballot(owned);
+      if (!owned_rows) continue;
+      const int found = shards.local_row(rank(), flat_row);
+      const int placed = ptx::from_lane(found, owned ? lane : ptx::lowest_bit(owned_rows));
+      const u32 own_steps = col == lane_col ? owned_rows >> lane / 8 : 0;
 
       Step steps[burst];
       DG_UNROLL
       for (int s = 0; s < burst; ++s) {
-        if (const int at = local_row(s); at >= 0) load(steps[s], column, at, col);
+        load(steps[s], column, ptx::from_lane(placed, s * step_rows + lane / 8), col);
       }
       DG_UNROLL
       for (int s = 0; s < burst; ++s) {
-        if (const int at = local_row(s); at >= 0) finish(steps[s], bias, at, col, sound);
+        const int local_row = ptx::from_lane(placed, s * step_rows + lane / 8);
+        if (own_steps >> s * step_rows & 1) finish(steps[s], bias, local_row, col, sound);
       }
       if (discard) {
         ptx::sync_warp();
-        if (placed >= 0 && lane < burst * step_rows) {
-          drop_lines(exchange.address<Wire>(rank(), half, 0, placed, cell.col));
-        }
+        if (owned) drop_lines(exchange.address<Wire>(rank(), half, 0, placed, cell.col));
       }
     }
   }
 
   DG_DEVICE void load(Step& step, const u8* column, int local_row, int col) const {
-    const u8* source = column + local_row * exchange.pitch;
+    const u8* source = column + u64(u32(local_row)) * exchange.pitch;
     DG_UNROLL
     for (int sender = 0; sender < Peers; ++sender, source += exchange.slot_bytes) {
       DG_UNROLL
@@ -146,7 +143,7 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
     }
     if (average) {
       DG_UNROLL
-      for (int i = 0; i < width; ++i) sum[i] /= float(Peers);
+      for (int i = 0; i < width; ++i) sum[i] = divide<Peers>(sum[i]);
     }
     const float nan = ptx::float_of(0x7fffffff);
     if constexpr (Epilogue::aligned) {

@@ -120,10 +120,17 @@ template <class Config, class T, bool Transposed> struct Staging {
     }
 
     DG_DEVICE void put_words(const Chunk& chunk) const {
+      constexpr int run = lines_along_n ? 2 : 1;
       DG_UNROLL
-      for (int i = 0; i < Chunk::words; ++i) {
-        u8* target = place(Fragment<Config>::m(warp, i), Fragment<Config>::n(i));
-        *reinterpret_cast<u32*>(target) = chunk.word[i];
+      for (int i = 0; i < Chunk::words; i += run) {
+        Packed<T, run> words;
+        DG_UNROLL
+        for (int w = 0; w < run; ++w) words.word[w] = chunk.word[i + w];
+        // The swizzle repeats every 8 lines, so those further on are at a fixed distance.
+        const int m = Fragment<Config>::m(warp, i), n = Fragment<Config>::n(i);
+        const int lines_on = lines_along_n ? i / 2 % 2 * 8 : i / 4 * 8;
+        u8* target = lines_along_n ? place(m - lines_on, n) : place(m, n - lines_on);
+        *reinterpret_cast<Packed<T, run>*>(target + lines_on * line_bytes) = words;
       }
     }
 

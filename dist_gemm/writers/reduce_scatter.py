@@ -109,7 +109,7 @@ class ReduceScatterWriter(OutputWriter):
                 "workspace": site.workspace.struct(site.timeout),
                 "shards": shards.struct(problem),
                 "signature": zlib.crc32(repr(self.agreed_fields(problem)).encode()) or 1,
-                "pitch": Wide(shards.slot_cols * scatter.wire_dtype.itemsize),
+                "pitch": shards.slot_cols * scatter.wire_dtype.itemsize,
                 "slot_bytes": Wide(shards.inbox_bytes // scatter.world_size),
             },
             "epilogue": epilogue_params(site.matrices),
