@@ -15,6 +15,11 @@ template <class T> struct View {
     return data[place.batch * batch_stride + place.row * row_stride + place.col * col_stride];
   }
 
+  DG_DEVICE View from(const Tile& corner) const {
+    if constexpr (present) return {&at(corner), batch_stride, row_stride, col_stride};
+    else return *this;
+  }
+
   // Only where columns are contiguous and the address is aligned.
   template <int Count> DG_DEVICE Packed<T, Count>& run_at(const Tile& place) const {
     T* first = data + place.batch * batch_stride + place.row * row_stride + place.col;
@@ -32,6 +37,11 @@ template <class OutType, class Bias, class Residual, bool Aligned> struct Epilog
   View<Out> out;
   View<Bias> bias;
   View<Residual> residual;
+
+  // The same tensors, with places counted from `corner`.
+  DG_DEVICE Epilogue from(const Tile& corner) const {
+    return {out.from(corner), bias.from({0, 0, corner.col}), residual.from(corner)};
+  }
 
   // `place` is in this rank's result, and `col` in the whole product.
   DG_DEVICE float apply(float value, const Tile& place, int col) const {
@@ -85,7 +95,8 @@ template <class Config, class Epilogue> struct FragmentEpilogue {
       for (int i = warp * warp_size + ptx::lane_index(); i < Config::tile_rows * lines;
            i += Config::consumer_warps * warp_size) {
         const Tile place{tile.batch, tile.row + i / lines, tile.col + i % lines * line};
-        if (inside(place)) ptx::prefetch_line(&epilogue.residual.at(place));
+        if (place.row >= shape.rows || place.col >= shape.cols) continue;
+        ptx::prefetch_line(&epilogue.residual.at(place));
       }
     }
   }
@@ -93,41 +104,43 @@ template <class Config, class Epilogue> struct FragmentEpilogue {
   DG_DEVICE void apply(const Tile& tile, Fragment<Config>& fragment, float alpha) const {
     fragment.scale(alpha);
     if constexpr (Epilogue::adds) {
-      for_each_run(tile, fragment, [&](float* values, const Tile& place, bool is_inside) {
+      for_each_run(tile, fragment, [](const Epilogue& own, float* values, const Tile& place,
+                                      bool row_inside, bool col_inside) {
         if constexpr (run == 1) {
-          if (is_inside) *values = epilogue.apply(*values, place, place.col);
+          if (row_inside && col_inside) *values = own.apply(*values, place, place.col);
         } else {
           typename Epilogue::template BiasRun<run> bias{};
           typename Epilogue::template ResidualRun<run> residual{};
-          if (place.col < shape.cols) epilogue.load(bias, place.col);
-          if (is_inside) epilogue.load(residual, place);
-          epilogue.apply(values, bias, residual);
+          if (col_inside) own.load(bias, place.col);
+          if (row_inside && col_inside) own.load(residual, place);
+          own.apply(values, bias, residual);
         }
       });
     }
   }
 
   DG_DEVICE void store(const Tile& tile, Fragment<Config>& fragment) const {
-    for_each_run(tile, fragment, [&](float* values, const Tile& place, bool is_inside) {
-      if (!is_inside) return;
-      if constexpr (run == 1) epilogue.store(*values, place);
-      else epilogue.template store<run>(values, place);
+    for_each_run(tile, fragment, [](const Epilogue& own, float* values, const Tile& place,
+                                    bool row_inside, bool col_inside) {
+      if (!row_inside || !col_inside) return;
+      if constexpr (run == 1) own.store(*values, place);
+      else own.template store<run>(values, place);
     });
   }
 
  private:
   static constexpr int values_in_flight = Epilogue::residual_bytes == 4 || run == 1 ? 32 : 64;
 
-  DG_DEVICE bool inside(const Tile& place) const {
-    return place.row < shape.rows && place.col < shape.cols;
-  }
-
+  // Places count from the thread's first value, which makes them constants.
   template <class Visit>
   DG_DEVICE void for_each_run(const Tile& tile, Fragment<Config>& fragment, Visit visit) const {
+    const Tile corner{tile.batch, tile.row + fragment.row(0), tile.col + fragment.col(0)};
+    const Epilogue own = epilogue.from(corner);
+    const int rows = shape.rows - corner.row, cols = shape.cols - corner.col;
     DG_UNROLL
     for (int i = 0; i < fragment.size; i += run) {
-      const Tile place{tile.batch, tile.row + fragment.row(i), tile.col + fragment.col(i)};
-      visit(&fragment.value[i], place, inside(place));
+      const Tile place{0, fragment.rows_on(i), fragment.cols_on(i)};
+      visit(own, &fragment.value[i], place, place.row < rows, place.col < cols);
       // Bounds the loads in flight to what the registers hold.
       if ((i + run) % values_in_flight == 0) ptx::sync_warp();
     }

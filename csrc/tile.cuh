@@ -40,9 +40,15 @@ template <class Config> struct Fragment {
   float value[size];
   int warp;  // among the consumer warps
 
-  // Places within the tile.
-  DG_DEVICE static int m(int warp, int i) { return warp * 16 + ptx::lane_index() / 4 + i / 2 % 2 * 8; }
-  DG_DEVICE static int n(int i) { return i / 4 * 8 + ptx::lane_index() % 4 * 2 + i % 2; }
+  // How far value i lies from value 0.
+  DG_DEVICE static constexpr int m_on(int i) { return i / 2 % 2 * 8; }
+  DG_DEVICE static constexpr int n_on(int i) { return i / 4 * 8 + i % 2; }
+  DG_DEVICE static constexpr int rows_on(int i) { return Config::swap_ab ? n_on(i) : m_on(i); }
+  DG_DEVICE static constexpr int cols_on(int i) { return Config::swap_ab ? m_on(i) : n_on(i); }
+
+  // Its place within the tile.
+  DG_DEVICE static int m(int warp, int i) { return warp * 16 + ptx::lane_index() / 4 + m_on(i); }
+  DG_DEVICE static int n(int i) { return ptx::lane_index() % 4 * 2 + n_on(i); }
   DG_DEVICE int row(int i) const { return Config::swap_ab ? n(i) : m(warp, i); }
   DG_DEVICE int col(int i) const { return Config::swap_ab ? m(warp, i) : n(i); }
 

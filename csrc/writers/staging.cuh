@@ -30,7 +30,9 @@ template <class Config, class T, bool Transposed> struct Staging {
 
   using Chunk = Packed<T, chunk_n / 2>;  // a thread's part of one
   static constexpr int buffers = smaller(chunks, Config::staging_bytes / (pieces * sizeof(Piece)));
-  static constexpr int held_chunks = smaller(chunks - buffers, Config::held_words / Chunk::words);
+  // fp32 has no rounding to move it out of the accumulators, and a copy would spill.
+  static constexpr int held_chunks =
+      sizeof(T) == 2 ? smaller(chunks - buffers, Config::held_words / Chunk::words) : 0;
   static_assert(buffers >= smaller(chunks, 2));
 
   struct Shared {
