@@ -2,13 +2,13 @@
 
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 # The question is NP-hard in general. Views made by slicing and transposing need a few steps.
-_MAX_WORK = 100_000
+_MAX_WORK: Any = 100_000  # numpy's stubs admit only -1 and 0
 
 
 class _View(NamedTuple):

@@ -2,6 +2,7 @@
 
 import gc
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -65,7 +66,7 @@ def _random_call(job, m, n, k):
 
 
 def _names(rank):
-    return rf"ranks? (\d+(,| and|, and) )*{rank}\b"
+    return rf"ranks? (\d+, )*{rank}\b"
 
 
 # Groups
@@ -167,7 +168,8 @@ def same_bits_on_every_run_and_with_either_sync(job):
 def fp32_operands_ignore_torchs_precision_switches(job):
     call = job.build(Case("fp32", rows=(70,), n=64, k=2, dtype=torch.float32, span=2800))
     before = torch.get_float32_matmul_precision()
-    with configured(backend="auto"):
+    with configured(backend="auto"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "dist_gemm uses its portable backend")
         assert dist_gemm.explain(call.a, call.b, job.group).backend == "portable"
         try:
             results = []
@@ -260,6 +262,7 @@ def graph_replays_after_the_workspace_has_grown(job):
     job.synchronize()
     with torch.cuda.graph(graph):
         result = job.run(call, alpha=alpha)
+    job.meet()  # on a shared GPU, making the capture's stream can wait for a peer's kernel
     graph.replay()
     call.check(result)
     job.check(GROWN)
@@ -371,15 +374,15 @@ def fault_rank_passes_another_m(job):
 
 @scenario(forms=["signal", "portable"], least=2)
 def fault_rank_skips_a_call(job):
-    job, last = job.on_new_group(), job.size - 1
+    job, only_rank_1 = job.on_new_group(), "waiting for rank 1 while"
     job.check(PLAIN)
     call = job.build(OTHER)
     job.meet()
-    if job.rank != last:
+    if job.rank != 1:
         with configured(timeout=1):
-            _expect_failure(job, call, dist_gemm.PeerTimeoutError, _names(last))
+            _expect_failure(job, call, dist_gemm.PeerTimeoutError, only_rank_1)
             for again in partial(job.run, call), job.synchronize:
-                with pytest.raises(dist_gemm.PeerTimeoutError, match=_names(last)):
+                with pytest.raises(dist_gemm.PeerTimeoutError, match=only_rank_1):
                     again()
 
 

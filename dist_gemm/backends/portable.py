@@ -4,6 +4,8 @@ It sends partial products to their owners and sums them there. A ready-made redu
 would round at every hop, in an order of its own.
 """
 
+from typing import Any
+
 import torch
 
 from dist_gemm import settings
@@ -85,7 +87,8 @@ def _dtype_to_multiply(a: torch.Tensor) -> torch.dtype:
 
     torch's precision switches are shared by all threads, so they are read and never changed.
     """
-    switches = torch.backends.cuda.matmul if a.is_cuda else torch.backends.mkldnn.matmul
+    library: Any = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+    switches = library.matmul
     if a.is_cuda and a.dtype == torch.float16 and not switches.allow_fp16_accumulation:
         return a.dtype
     if a.is_cuda and a.dtype == torch.bfloat16:

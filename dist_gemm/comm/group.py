@@ -172,7 +172,7 @@ def all_groups() -> list[Group]:
 def forget_destroyed() -> None:
     """Lets go of destroyed process groups, so that torch closes their threads and sockets."""
     for process_group, group in list(_groups.items()):
-        if process_group not in _live and group.link is None:
+        if not group.is_alive and group.link is None:
             group.calls.clear()
             _groups.pop(process_group, None)
 

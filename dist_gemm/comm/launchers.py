@@ -106,10 +106,10 @@ def _meet(comm: Any) -> _Job:
         return _meet_by_mpi(comm)
     if "RANK" in env and "WORLD_SIZE" in env:
         return _meet_by_torchrun()
-    by_mpirun = env.get("OMPI_COMM_WORLD_SIZE") or ("MPI_LOCALNRANKS" in env and env["PMI_SIZE"])
+    by_mpirun = "OMPI_COMM_WORLD_SIZE" in env or "MPI_LOCALNRANKS" in env  # or MPICH's
     if not by_mpirun and "SLURM_STEP_NUM_TASKS" in env:  # a batch script itself is no step
         return _meet_by_srun()
-    size = int(by_mpirun or env.get("PMI_SIZE", 1))
+    size = int(env.get("OMPI_COMM_WORLD_SIZE") or env.get("PMI_SIZE") or 1)
     return _meet_by_mpi(_mpi_world(size)) if size > 1 else _alone()
 
 
