@@ -110,21 +110,23 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
     Writer writer(arguments.writer, shared.rest.writer, waiter, warp);
     Ring<stages> ring(shared.barriers, waiter);
     const float alpha = arguments.alpha_on_device ? *arguments.alpha_on_device : arguments.alpha;
-    Fragment<Config> fragment;
-    fragment.warp = warp;
 
     for (Work work; scheduler.next_to_multiply(work);) {
       writer.begin_tile(work.tile);
+      Fragment<Config> fragment;
+      fragment.warp = warp;
       Mbarrier* in_use = nullptr;
+      int k = work.k_begin;
       DG_NO_UNROLL
-      for (int k = work.k_begin; k < work.k_end; ++k, ring.advance()) {
+      do {  // with a path around the loop, ptxas may serialise the matrix instructions
         ring.wait_filled();
         multiply(fragment, shared.stage[ring.slot], k > work.k_begin);
         ptx::mma_wait<1>();
         if (k > work.k_begin) release(in_use);
         in_use = ring.emptied();
+        ring.advance();
         writer.between_steps();
-      }
+      } while (++k < work.k_end);
       ptx::mma_wait<0>();
       ptx::pin(fragment.value);
       release(in_use);

@@ -67,7 +67,7 @@ class NvshmemHeap:
 
     def allocate(self, size: int) -> tuple[int, ...]:
         with self._gpu:
-            own = self._bindings.align(1024, size)
+            own = self._bindings.malloc(size)
         peers = range(self._group.size)
         return tuple(self._bindings.ptr(own, peer) if own else 0 for peer in peers)
 
@@ -98,7 +98,7 @@ class NvshmemHeap:
             )
 
     def _barrier(self, stream: int) -> None:
-        self._bindings.barrier_on_stream(int(_nvshmem().core.Teams.TEAM_WORLD), stream)
+        self._bindings.barrier_on_stream(int(self._bindings.Team_id.TEAM_WORLD), stream)
 
 
 class SharedHandles:
