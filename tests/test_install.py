@@ -79,7 +79,7 @@ def test_installed_package_runs_the_main_job_and_compiles(package, tmp_path):
     assert (site / "dist_gemm" / "py.typed").exists()
     away = {"cwd": tmp_path, "PYTHONPATH": site, "DIST_GEMM_CACHE_DIR": tmp_path / "cache"}
     assert str(site) in succeed([sys.executable, "-c", COMPILE], **away)
-    assert "doctor" in succeed([site / "bin" / "dist-gemm", "--help"], **away)
+    assert "bench" in succeed([site / "bin" / "dist-gemm", "--help"], **away)
     example = shutil.copy(ranks.ROOT / "examples" / "tensor_parallel_mlp.py", tmp_path)
     finished = ranks.launch("torchrun", 2, example, **away)
     assert finished.status == 0 and "result: ok" in finished.output, str(finished)
