@@ -16,7 +16,13 @@ COMMON += ["-fno-stack-protector", "-fcf-protection=none", "-w"]
 RUNTIME = ["-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-march=native"]
 RUNTIME += ["-fno-semantic-interposition"]
 # The instrumentation calls the runtime's own hooks: ThreadSanitizer is never linked.
-KERNEL = ["-Og", "-g1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
+KERNEL = [
+    "-Og",
+    "-gdwarf-4",
+    "-g1",
+    "-fsanitize=thread",
+    "--param=tsan-instrument-func-entry-exit=0",
+]
 KERNEL += ["-fno-exceptions", "-nostdinc"]
 
 
@@ -38,7 +44,7 @@ def _digest(*parts):
 def _build(name, text, flags, csrc, libraries=()):
     flags = [*COMMON, *flags, f"-I{HERE / 'include'}", f"-I{csrc}", "-x", "c++"]
     # The preprocessed text holds all that the library depends on, line numbers included.
-    key = _gxx(*flags, "-E", "-dD", "-", text=text).replace(str(csrc), "")
+    key = _gxx(*flags, "-E", "-dD", "-fno-working-directory", "-", text=text).replace(str(csrc), "")
     path = CACHE / f"{name}-{_digest(key, flags[:-3], libraries)}.so"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

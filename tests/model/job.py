@@ -50,12 +50,13 @@ class ModelJob:
             ModelGpu(self.machine, rank, csrc, resident_clusters) for rank in range(world_size)
         ]
         self.room, self.first_epoch = room, first_epoch
-        self.workspaces = None
+        self.memories = self.workspaces = None
         self.queued = []
 
     def queue(self, case, writer=None, *, ranks=None, config=None, **tiling):
         """Puts the call on the streams of `ranks`, and returns their results, to be read after
-        `run`. `config`, or one for each rank, and `Tiling` fields override the planner."""
+        `run`. `Tiling` fields override the planner, and so does `config`: a configuration, a
+        list of one for each rank, or a function that picks among the candidate plans."""
         if self.world_size > 1:
             writer = writer or ReduceScatterWriter()
         results = []
@@ -99,6 +100,8 @@ class ModelJob:
     def _plan(self, problem, writer, config, tiling):
         if config is None:
             chosen = plan.plan_kernel(problem, writer, self.capacity)
+        elif callable(config):
+            chosen = config(list(plan.candidates(problem, writer, self.capacity)))
         else:
             plans = list(plan.candidates(problem, writer, self.capacity, (config,)))
             assert plans, f"{config} cannot run this problem"
@@ -109,7 +112,8 @@ class ModelJob:
         shards = Shards.of(problem)
         if self.workspaces is None or not self.room.holds(shards):
             self.room = self.room.grown_for(shards)
-            bases = tuple(self._allocate(rank) for rank in range(self.world_size))
+            self.memories = [self._allocate(rank) for rank in range(self.world_size)]
+            bases = tuple(memory.data_ptr() for memory in self.memories)
             self.workspaces = [
                 Workspace(rank, bases, self.room, gpu.status, self._barrier(rank))
                 for rank, gpu in enumerate(self.gpus)
@@ -122,7 +126,7 @@ class ModelJob:
         aligned = memory[memory.data_ptr() % 128 :]  # torch aligns to 64 bytes
         aligned[: self.room.inbox_offset] = 0
         aligned[:8].view(torch.int64)[0] = self.first_epoch
-        return aligned.data_ptr()
+        return aligned
 
     def _barrier(self, rank):
         if not self.nvshmem_barrier:

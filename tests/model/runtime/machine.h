@@ -243,7 +243,7 @@ struct Options {
 };
 
 struct ActorInfo {
-  std::string name;
+  std::map<Time, std::string> names;  // by the time until which an earlier one held
   Actor fenced = 0;
 };
 

@@ -30,17 +30,17 @@ Access access_by(Lane& lane, u16 kind) {
 
 namespace {
 
-std::string describe(Actor actor, u16 kind, Site site) {
-  return text("\n  a %s by %s at ", kind & writes ? "write" : "read",
-              machine->actors[actor].name.c_str()) + name_of(site);
+std::string describe(Actor actor, Time time, u16 kind, Site site) {
+  const std::string& name = std::prev(machine->actors[actor].names.lower_bound(time))->second;
+  return text("\n  a %s by %s at ", kind & writes ? "write" : "read", name.c_str()) + name_of(site);
 }
 
 [[noreturn, gnu::cold]] void report(const char* fault, const Region& region, uintptr_t address,
                                     const History::Entry& first, const Access& second) {
   current = nullptr;  // both sides are named here
   fail(fault + (" on " + name_of(region, (const void*)address)) +
-       describe(first.actor, first.kind, Site(u64(first.site))) +
-       describe(second.actor, second.kind, second.site));
+       describe(first.actor, first.time, first.kind, Site(u64(first.site))) +
+       describe(second.actor, second.time, second.kind, second.site));
 }
 
 void record(const Region& region, History& history, uintptr_t address, u16 bytes,

@@ -55,7 +55,9 @@ static std::vector<std::string> waits_of(Warp& warp) {
     return true;
   };
   for (Lane& lane : warp.lanes) {
-    if (lane.exited) continue;
+    // Lanes that wait for a polling lane's vote are no news.
+    const auto& voters = warp.meeting.waiting;
+    if (lane.exited || (warp.parked && std::count(voters.begin(), voters.end(), &lane))) continue;
     if (lane.blocked_in) {
       if (is_new(lane.site)) lines.push_back(lane.blocked_in + (" at " + name_of(lane.site)));
       continue;

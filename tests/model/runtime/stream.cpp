@@ -13,7 +13,7 @@ Actor new_actor(Block& block, const std::string& name) {
   }
   grid.actors.push_back(spare.back());
   spare.pop_back();
-  machine->actors[grid.actors.back()] = {name_of(block) + " " + name};
+  machine->actors[grid.actors.back()].names[machine->time] = name_of(block) + " " + name;
   return grid.actors.back();
 }
 

@@ -12,7 +12,7 @@
   extern "C" const int dg_argument_bytes = sizeof(Arguments);                 \
   using ArgumentsReference = const Arguments&;                                \
   struct ByReference { using Arguments = ArgumentsReference; };               \
-  extern "C" void
+  extern "C" __attribute__((flatten)) void
 #define DG_PARAMETER ByReference::
 #define DG_UNROLL
 #define DG_NO_UNROLL

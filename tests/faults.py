@@ -1,0 +1,182 @@
+"""Puts faults into a copy of csrc/, and shows how the CPU model catches each.
+
+PYTHONPATH=. python tests/faults.py [name ...]
+"""
+
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cases import Case
+from dist_gemm.comm.workspace import Room
+from dist_gemm.tiles import TileConfig
+from model.build import CSRC
+from model.job import ModelJob
+
+SEEDS = range(3)
+_WIDE = TileConfig(128, 256, cluster_m=2)
+_SPLIT = TileConfig(64, 16, swap_ab=True, max_split=2)
+_MANY_TILES = Case("", rows=(264,), n=520, k=200, b_layout="column")
+_TWO_ROWS = Case("", rows=(2,), n=264, k=200, b_layout="column")
+
+
+def _calls(csrc, seed, world_size, case, config, count):
+    job = ModelJob(world_size, room=Room(), csrc=csrc)
+    for call in range(count):
+        job.queue(replace(case, name=f"call {call}"), config=config)
+    job.check(seed)
+
+
+def many_tiles(csrc, seed):
+    """Multicast, with more tiles than blocks and more chunks than staging buffers."""
+    _calls(csrc, seed, 2, _MANY_TILES, _WIDE, count=3)
+
+
+def an_empty_shard(csrc, seed):
+    """A split of K, and a rank that waits for no cell."""
+    _calls(csrc, seed, 3, _TWO_ROWS, _SPLIT, count=4)
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    file: str
+    right: str
+    wrong: str
+    symptom: str  # a pattern that the failure must match
+    workload: object = many_tiles
+
+    def __str__(self):
+        return self.name
+
+    def failure(self):
+        """What the workload says with this fault in the source; None if it passes."""
+        with tempfile.TemporaryDirectory() as scratch:
+            csrc = Path(shutil.copytree(CSRC, Path(scratch, "csrc")))
+            text = (csrc / self.file).read_text()
+            if text.count(self.right) != 1:
+                raise LookupError(f"{self.file} must hold {self.right!r} once: update {__file__}")
+            (csrc / self.file).write_text(text.replace(self.right, self.wrong))
+            try:
+                for seed in SEEDS:
+                    self.workload(csrc, seed)
+            except AssertionError as error:
+                return str(error)
+        return None
+
+
+_RACE = "data race on .* "
+FAULTS = [
+    Fault(
+        "wrong_barrier_phase",
+        "pipeline.cuh",
+        "lap ^= 1;",
+        "",
+        "data race|deadlock|more arrivals",
+    ),
+    Fault(
+        "wrong_swizzle",
+        "sm90/mma.cuh",
+        "swizzle_128_bytes = 1",
+        "swizzle_128_bytes = 2",
+        "elements are wrong",
+    ),
+    Fault(
+        "staging_buffer_reused_unread",
+        "writers/staging.cuh",
+        "ptx::wait_until_stores_read<Pending>();",
+        "",
+        _RACE + "shared memory",
+    ),
+    Fault(
+        "signal_before_the_store_lands",
+        "scatter/signal.cuh",
+        "wait_until_stores_land<0>",
+        "wait_until_stores_read<0>",
+        _RACE + "workspace",
+    ),
+    Fault(
+        "epoch_not_advanced",
+        "scatter/signal.cuh",
+        "u32(epoch() + 1)",
+        "epoch()",
+        _RACE + "workspace|deadlock",
+    ),
+    Fault(
+        "inbox_reused_without_a_greeting",
+        "scatter/reduce.cuh",
+        "call.await_greetings(exchange.signature)",
+        "true",
+        _RACE + "workspace|deadlock",
+        an_empty_shard,
+    ),
+    Fault(
+        "inbox_has_one_half",
+        "scatter/workspace.cuh",
+        " + half * inbox_bytes",
+        "",
+        _RACE + "workspace",
+        an_empty_shard,
+    ),
+    Fault(
+        "signal_without_a_release",
+        "scatter/signal.cuh",
+        "ptx::sync_warp();\n    ptx::fence_system();",
+        "ptx::sync_warp();",
+        _RACE + "workspace",
+    ),
+    Fault(
+        "flag_left_set",
+        "scatter/signal.cuh",
+        "u8(0))",
+        "u8(1))",
+        _RACE + "workspace",
+    ),
+    Fault(
+        "no_proxy_fence",
+        "writers/staging.cuh",
+        "ptx::fence_async_shared();",
+        "",
+        "no fence_async_shared",
+    ),
+    Fault(
+        "stage_released_under_a_wgmma",
+        "sm90/gemm.cuh",
+        "ptx::mma_wait<1>();",
+        "ptx::mma_wait<2>();",
+        _RACE + "shared memory",
+    ),
+    Fault(
+        "split_part_overwritten",
+        "split_k.cuh",
+        "ring.wait_emptied();",
+        "",
+        _RACE + "shared memory",
+        an_empty_shard,
+    ),
+    Fault(
+        "prior_grid_not_awaited",
+        "sm90/gemm.cuh",
+        "ptx::wait_for_prior_grid();",
+        "",
+        "before wait_for_prior_grid",
+    ),
+]
+
+
+def main(names):
+    by_name = {fault.name: fault for fault in FAULTS}
+    if unknown := set(names) - set(by_name):
+        sys.exit(f"no fault {', '.join(unknown)}; the faults are {', '.join(by_name)}")
+    missed = 0
+    for name in names or by_name:
+        failure = by_name[name].failure()
+        missed += failure is None
+        print(f"{name}:", "\n".join((failure or "NOT CAUGHT").splitlines()[:4]), end="\n\n")
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,173 @@
+"""The real kernels, plans and launch arguments, on the CPU model."""
+
+import zlib
+
+import pytest
+
+from cases import BF16, BY_NAME, CASES, FP16, FP32, SHAPES, Case
+from dist_gemm.shards import cell_rows
+from dist_gemm.tiles import CONFIGS, TILE_K
+from dist_gemm.writers import ReduceScatterWriter, RegisterToGMemWriter, StandardOutputWriter
+from model.job import ModelJob
+from model.machine import ModelError
+
+SIGNAL, BARRIER = ReduceScatterWriter(sync="signal"), ReduceScatterWriter(sync="barrier")
+SWAPPED = [config for config in CONFIGS if config.swap_ab and config.tile_n % 64 == 0][-1]
+SMALL_CASES = [case for case in CASES if not case.large]
+SMALL_SHAPES = [case for case in SHAPES if not case.large]
+PEER_MISSING, PEER_DISAGREES = 2, 3  # `Fault` of csrc/deadline.cuh
+
+
+@pytest.fixture
+def seed(request):
+    return zlib.crc32(request.node.name.encode())
+
+
+def rows_of(m, name="", **fields):
+    """Cases that differ only in M share their kernels, and no two have the same values."""
+    return Case(f"m{m} {name}", rows=(m,), **{"n": 136, "k": 72, "b_layout": "column"} | fields)
+
+
+def many_tiles(config, **fields):
+    """Three by three tiles, ragged on every side: enough for each ring of barriers to go round."""
+    rows, cols = config.cluster_tile
+    k = TILE_K * max(3, config.max_split) - 8
+    return rows_of(2 * rows + 8, str(config), n=2 * cols + 40, k=k, **fields)
+
+
+def two_clusters(config):
+    return 2 * config.cluster_m * config.cluster_n * config.max_split
+
+
+def fault_of(gpu):
+    """Its kind, and the ranks that it names."""
+    return gpu.status.fault & 0xFF, [rank for rank in range(8) if gpu.status.fault >> 8 + rank & 1]
+
+
+@pytest.mark.parametrize("world_size", [1, 4])
+@pytest.mark.parametrize("case", SMALL_CASES, ids=str)
+def test_a_case_is_exact(case, world_size, seed):
+    job = ModelJob(world_size)
+    job.queue(case)
+    job.check(seed)
+
+
+@pytest.mark.parametrize("case", SMALL_SHAPES, ids=str)
+def test_a_shape_is_exact_between_barriers(case, seed):
+    job = ModelJob(3, sms=2, nvshmem_barrier=seed % 2)
+    job.queue(case, BARRIER)
+    job.check(seed)
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_a_configuration_is_exact_with_its_local_writer(config, seed):
+    job = ModelJob(sms=two_clusters(config))
+    for _ in range(2):  # the second may start while the first runs
+        job.queue(many_tiles(config), config=config, prefetch_steps=2)
+    job.check(seed)
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_a_configuration_is_exact_in_a_reduce_scatter(config, seed):
+    world_size = next(size for size in (2, 3, 5) if config.tile[0] % cell_rows(size) == 0)
+    job = ModelJob(world_size, sms=two_clusters(config))
+    job.queue(many_tiles(config), config=config)
+    job.check(seed)
+
+
+@pytest.mark.parametrize("writer", [StandardOutputWriter(), RegisterToGMemWriter()], ids=str)
+@pytest.mark.parametrize("config", [CONFIGS[0], SWAPPED], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"out_layout": "row", "bias": BF16, "residual": BF16, "alpha": 0.5},
+        {"out_layout": "column", "dtype": FP16},
+        {"out_layout": "padded", "out_dtype": FP32, "residual": FP32, "residual_layout": "out"},
+        {"out_layout": "column_padded", "out_dtype": FP32},
+    ],
+    ids=lambda fields: fields["out_layout"],
+)
+def test_a_local_writer_is_exact_in_each_layout(writer, config, fields, seed):
+    job = ModelJob(sms=two_clusters(config))
+    job.queue(many_tiles(config, **fields), writer, config=config)
+    job.check(seed)
+
+
+@pytest.mark.parametrize("config", [c for c in CONFIGS if c.cluster_tile != c.tile][:2], ids=str)
+def test_transposed_operands_are_multicast(config, seed):
+    job = ModelJob(sms=two_clusters(config))
+    job.queue(many_tiles(config, a_layout="column", b_layout="row"), config=config)
+    job.check(seed)
+
+
+@pytest.mark.parametrize("wire_dtype", [BF16, FP32], ids=str)
+def test_discarding_inbox_lines_loses_nothing(wire_dtype, seed):
+    job = ModelJob(2)
+    for call in range(3):
+        job.queue(rows_of(200, call, n=192, wire_dtype=wire_dtype), discard=True)
+    job.check(seed)
+
+
+def test_each_rank_may_choose_its_own_tiles(seed):
+    configs = [config for config in CONFIGS if config.tile[0] % cell_rows(3) == 0]
+    job = ModelJob(3)
+    job.queue(rows_of(300, n=264), config=[configs[0], configs[len(configs) // 2], configs[-1]])
+    job.check(seed)
+
+
+@pytest.mark.parametrize("writer", [SIGNAL, BARRIER], ids=str)
+@pytest.mark.parametrize("world_size", [2, 8])
+def test_one_running_cluster_finishes_a_whole_grid(world_size, writer, seed):
+    job = ModelJob(world_size, resident_clusters=1)
+    job.queue(rows_of(520), writer)
+    job.check(seed)
+
+
+@pytest.mark.parametrize("first_epoch", [0, 2**32 - 3])
+@pytest.mark.parametrize("attempt", range(3))
+def test_a_rank_that_owns_nothing_does_not_run_ahead(first_epoch, attempt, seed):
+    job = ModelJob(3, sms=2, first_epoch=first_epoch)
+    for call in range(6):
+        job.queue(rows_of(2, call))
+    job.check(seed)
+
+
+@pytest.mark.parametrize("writer", [SIGNAL, BARRIER], ids=str)
+def test_a_rank_that_skips_a_call_is_named_and_the_result_is_nan(writer, seed):
+    job = ModelJob(3, sms=2)
+    job.queue(rows_of(136), writer)
+    job.check(seed)
+    results = job.queue(rows_of(136, "skipped"), writer, ranks=[0, 2])
+    job.run(seed, let_deadlines_expire=True)
+    assert [fault_of(gpu) for gpu in job.gpus] == [
+        (PEER_MISSING, [1]),
+        (0, []),
+        (PEER_MISSING, [1]),
+    ]
+    assert all(result.isnan().all() for result in results)
+
+
+def test_after_a_timeout_a_call_gives_nan_at_once_and_writes_to_no_peer(seed):
+    job = ModelJob(2, sms=2)
+    job.queue(rows_of(136), ranks=[0])
+    job.run(seed, let_deadlines_expire=True)
+    before = job.memories[1].clone()
+    (result,) = job.queue(rows_of(136, "next"), ranks=[0])
+    job.run(seed)
+    assert result.isnan().all()
+    assert job.memories[1].equal(before)
+
+
+def test_ranks_that_disagree_on_the_shape_name_each_other(seed):
+    job = ModelJob(2, sms=2)
+    results = job.queue(rows_of(264), ranks=[0]) + job.queue(rows_of(136), ranks=[1])
+    job.run(seed, check_races=False)  # each lays the inbox out in its own way
+    assert [fault_of(gpu) for gpu in job.gpus] == [(PEER_DISAGREES, [1]), (PEER_DISAGREES, [0])]
+    assert all(result.isnan().all() for result in results)
+
+
+def test_a_missing_rank_is_a_deadlock_while_no_deadline_may_expire(seed):
+    job = ModelJob(2, sms=1)
+    job.queue(BY_NAME["m10"], ranks=[0])
+    with pytest.raises(ModelError, match=r"deadlock\n.* waits for .* workspace.* signal.cuh:\d+"):
+        job.run(seed)
