@@ -147,13 +147,12 @@ def portable_backend_on_a_transport_like_nccl(job):
 @scenario()
 def row_does_not_depend_on_the_batch(job):
     among = _random_call(job, 512, 256, 4104)
+    rows, shards = [0, 301, 511], [None] * job.size
     with configured(batch_invariant=True):
-        whole = [None] * job.size
-        dist.all_gather_object(whole, job.run(among).cpu(), job.control)
-        for row in 0, 301, 511:
-            alone = job.run(replace(among, a=among.a[row : row + 1]))
-            if job.rank == 0:
-                assert_exact(alone[0].cpu(), torch.cat(whole)[row])
+        dist.all_gather_object(shards, job.run(among).cpu(), job.control)
+        alone = [job.run(replace(among, a=among.a[row : row + 1])) for row in rows]
+    if job.rank == 0:  # the owner of a single row
+        assert_exact(torch.cat(alone).cpu(), torch.cat(shards)[rows])
 
 
 @scenario(forms=["signal"])
