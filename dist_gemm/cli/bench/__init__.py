@@ -1,0 +1,1 @@
+"""`dist-gemm bench`: see docs/benchmark.md."""
