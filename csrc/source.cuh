@@ -1,4 +1,4 @@
-// Brings the operands' tiles into shared memory. TMA's zero fill masks every ragged edge.
+// Brings the operands' tiles into shared memory. TMA's zero fill masks a ragged K.
 #pragma once
 
 #include <scheduler.cuh>
@@ -9,6 +9,7 @@ namespace dg {
 // K-major, a line is one m or n. Otherwise it is one k, and each 64 of m or n are a panel.
 template <int Extent, bool KMajor> struct alignas(1024) OperandTile {
   static constexpr bool k_major = KMajor;
+  static constexpr int extent = Extent;
   static constexpr int line_bytes = 128, panel_lines = KMajor ? Extent : 64;
   static constexpr int panels = Extent / panel_lines;
   static_assert(Extent % panel_lines == 0);
@@ -16,6 +17,68 @@ template <int Extent, bool KMajor> struct alignas(1024) OperandTile {
   u8 line[panels][panel_lines][line_bytes];
 };
 
+// TMA is slow to fill lines outside a tensor, so a K-major operand's last box has a map of its own
+// that stops at the edge. The lines past it keep old values, which reach only results past the edge.
+struct OperandMaps {
+  TensorMap whole, last;
+  int extent;  // where loading stops
+  Eviction eviction;
+};
+
+// The loads of one operand for one tile. The `Parts` blocks that need it each load a part for all.
+template <class Operand, int Parts> class OperandLoads {
+  static constexpr int part_lines = Operand::panel_lines / Parts;
+  static_assert(Operand::panel_lines % (8 * Parts) == 0, "a part is whole swizzle periods");
+
+ public:
+  DG_DEVICE OperandLoads(const OperandMaps& maps, int batch, int first, int part, u16 blocks)
+      : bytes(larger(0, smaller(maps.extent - first, Operand::extent)) * Operand::line_bytes),
+        policy(ptx::cache_policy(maps.eviction)),
+        batch(batch),
+        first(first),
+        line(part * part_lines),
+        blocks(blocks) {
+    const int left = maps.extent - first - line;
+    map = left >= part_lines ? &maps.whole : &maps.last;
+    has_part = left > 0;
+  }
+
+  DG_DEVICE void prefetch_map() const {
+    if (has_part) ptx::prefetch_map(map);
+  }
+
+  DG_DEVICE void prefetch(int k) const {
+    for_each_box(k, [&](int, int x, int y) { ptx::tma_prefetch(map, x, y, batch); });
+  }
+
+  DG_DEVICE void load(Operand& operand, int k, Mbarrier* filled) const {
+    for_each_box(k, [&](int panel, int x, int y) {
+      void* target = operand.line[panel][line];
+      if constexpr (Parts == 1) ptx::tma_load(target, map, x, y, batch, filled, policy);
+      else ptx::tma_multicast(target, map, x, y, batch, filled, blocks, policy);
+    });
+  }
+
+  const int bytes;  // that reach this block at each step, from all parts
+
+ private:
+  template <class Copy> DG_DEVICE void for_each_box(int k, Copy copy) const {
+    if (!has_part) return;
+    DG_UNROLL
+    for (int panel = 0; panel < Operand::panels; ++panel) {
+      if constexpr (Operand::k_major) copy(panel, k * 64, first + line);
+      else copy(panel, first + panel * 64, k * 64 + line);
+    }
+  }
+
+  const u64 policy;
+  const int batch, first, line;
+  const u16 blocks;
+  const TensorMap* map;
+  bool has_part;
+};
+
+// Made anew for each tile, by the loading thread.
 template <class Config> class TmaSource {
  public:
   struct Stage {
@@ -24,68 +87,39 @@ template <class Config> class TmaSource {
   };
 
   struct Params {
-    TensorMap m, n;
-    Eviction m_eviction, n_eviction;
+    OperandMaps m, n;
     int prefetch_steps;  // of the m operand, while the grid ahead of this one still runs
   };
 
-  DG_DEVICE explicit TmaSource(const Params& params)
+  DG_DEVICE TmaSource(const Params& params, const Tile& tile)
       : params(params),
-        m_policy(ptx::cache_policy(params.m_eviction)),
-        n_policy(ptx::cache_policy(params.n_eviction)) {}
+        m(params.m, tile.batch, Config::swap_ab ? tile.col : tile.row, Config::block_n(),
+          same_m << Config::block_m()),
+        n(params.n, tile.batch, Config::swap_ab ? tile.row : tile.col, Config::block_m(),
+          same_n << Config::block_n() * Config::cluster_m) {}
 
-  // `work` is only a guess at this block's first.
-  DG_DEVICE void warm_up(const Work& work) const {
-    ptx::prefetch_map(&params.m);
-    ptx::prefetch_map(&params.n);
-    const int k_end = smaller(work.k_end, work.k_begin + params.prefetch_steps);
+  // Only hints, for a tile that may not turn out to be this block's.
+  DG_DEVICE void warm_up(int k_begin, int k_end) const {
+    m.prefetch_map();
+    n.prefetch_map();
     DG_NO_UNROLL
-    for (int k = work.k_begin; k < k_end; ++k) {
-      for_each_box<decltype(Stage::m), Config::cluster_n>(
-          m_of(work.tile), k, Config::block_n(),
-          [&](int, int, int x, int y) { ptx::tma_prefetch(&params.m, x, y, work.tile.batch); });
-    }
+    for (int k = k_begin; k < smaller(k_end, k_begin + params.prefetch_steps); ++k) m.prefetch(k);
   }
 
-  // Blocks that need the same operand tile each load a part of it for all.
-  DG_DEVICE void load(Stage& stage, const Tile& tile, int k, Mbarrier* filled) const {
-    constexpr u16 same_n = (1 << Config::cluster_m) - 1;
-    constexpr u16 same_m = ((1 << Config::multicast_blocks) - 1) / same_n;
-    ptx::arrive_expecting(filled, sizeof(Stage));
-    load<Config::cluster_n>(stage.m, params.m, m_policy, tile.batch, m_of(tile), k,
-                            Config::block_n(), same_m << Config::block_m(), filled);
-    load<Config::cluster_m>(stage.n, params.n, n_policy, tile.batch, n_of(tile), k,
-                            Config::block_m(), same_n << Config::block_n() * Config::cluster_m,
-                            filled);
+  DG_DEVICE void load(Stage& stage, int k, Mbarrier* filled) const {
+    ptx::arrive_expecting(filled, m.bytes + n.bytes);
+    m.load(stage.m, k, filled);
+    n.load(stage.n, k, filled);
   }
 
  private:
-  DG_DEVICE static int m_of(const Tile& tile) { return Config::swap_ab ? tile.col : tile.row; }
-  DG_DEVICE static int n_of(const Tile& tile) { return Config::swap_ab ? tile.row : tile.col; }
-
-  template <class Operand, int Parts, class Copy>
-  DG_DEVICE static void for_each_box(int first, int k, int part, Copy copy) {
-    static_assert(Operand::panel_lines % (8 * Parts) == 0, "a part is whole swizzle periods");
-    const int line = part * (Operand::panel_lines / Parts);
-    DG_UNROLL
-    for (int panel = 0; panel < Operand::panels; ++panel) {
-      if constexpr (Operand::k_major) copy(panel, line, k * Config::tile_k, first + line);
-      else copy(panel, line, first + panel * 64, k * Config::tile_k + line);
-    }
-  }
-
-  template <int Parts, class Operand>
-  DG_DEVICE static void load(Operand& operand, const TensorMap& map, u64 policy, int batch,
-                             int first, int k, int part, u16 blocks, Mbarrier* filled) {
-    for_each_box<Operand, Parts>(first, k, part, [&](int panel, int line, int x, int y) {
-      void* target = operand.line[panel][line];
-      if constexpr (Parts == 1) ptx::tma_load(target, &map, x, y, batch, filled, policy);
-      else ptx::tma_multicast(target, &map, x, y, batch, filled, blocks, policy);
-    });
-  }
+  // The cluster's blocks that share the first block's operand.
+  static constexpr u16 same_n = (1 << Config::cluster_m) - 1;
+  static constexpr u16 same_m = ((1 << Config::multicast_blocks) - 1) / same_n;
 
   const Params& params;
-  const u64 m_policy, n_policy;
+  const OperandLoads<decltype(Stage::m), Config::cluster_n> m;
+  const OperandLoads<decltype(Stage::n), Config::cluster_m> n;
 };
 
 }  // namespace dg

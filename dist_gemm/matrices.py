@@ -18,6 +18,7 @@ class Matrix(NamedTuple):
     dtype: torch.dtype
     aligned: bool = True
     copied: bool = False  # this describes a buffer that stands in for the caller's tensor
+    zero: bool = False  # that buffer is one zero, for a factor with an empty K
 
     @property
     def transposed(self) -> "Matrix":
@@ -115,7 +116,7 @@ def _merged_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
 
 def _loadable(factor: Matrix) -> Matrix:
     if factor.shape[2] == 0:
-        return padded((1, 1, 1), factor.dtype)  # one zero: TMA fills in all the others
+        return padded((1, 1, 1), factor.dtype)._replace(zero=True)
     if factor.tma_strides or factor.transposed.tma_strides:
         return factor
     if factor.strides[1] == 1 and factor.strides[2] != 1:  # a copy is quickest in its own order

@@ -3,14 +3,15 @@
 
 namespace dg::ptx {
 
-// The block's dynamic shared memory, aligned to 1024 bytes.
-DG_DEVICE void* shared_memory() {
-  extern __shared__ __align__(1024) u8 dynamic_shared[];
-  return dynamic_shared;
-}
-
 DG_DEVICE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// The block's dynamic shared memory, aligned to 1024 bytes. Called by whole warps: the shuffle keeps
+// the compiler from deriving the address anew, from a slow special register, at every use.
+DG_DEVICE void* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return __cvta_shared_to_generic(from_lane(shared_address(dynamic_shared), 0));
 }
 
 // The same place in the shared memory of the cluster's block `rank`.

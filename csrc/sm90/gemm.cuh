@@ -31,10 +31,12 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
     const int warp = ptx::from_lane(ptx::thread_index() / warp_size, 0);
     if (warp == 1) init_barriers(shared);
     if (warp == 0 && ptx::elect_one()) {
-      Source(arguments.source).warm_up(arguments.schedule.template work<Config>(ptx::cluster_index()));
+      const Work guess = arguments.schedule.template work<Config>(ptx::cluster_index());
+      Source(arguments.source, guess.tile).warm_up(guess.k_begin, guess.k_end);
     }
+    if (warp > 1) touch(arguments, shared, warp - 2);
     ptx::sync_block();
-    if constexpr (Config::clustered) {
+    if (Config::clustered && ptx::cluster_blocks() > 1) {
       ptx::cluster_arrive();
       ptx::cluster_wait();
     }
@@ -75,6 +77,7 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
     // Filled by the loading thread and the stage's bytes. Emptied by the consumer warps of every
     // block that this one's loads reach.
     RingBarriers<stages> barriers;
+    u32 touched[threads / warp_size];
   };
   static_assert(sizeof(Shared) <= Config::shared_bytes);
 
@@ -86,16 +89,26 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
     ptx::fence_barrier_init();
   }
 
+  // The first read of each line of the arguments comes from memory: get that over with now.
+  DG_DEVICE static void touch(const Arguments& arguments, Shared& shared, int warp) {
+    constexpr int line = 64, warps = threads / warp_size - 2;
+    const u8* bytes = reinterpret_cast<const u8*>(&arguments);
+    u32 seen = 0;
+    DG_NO_UNROLL
+    for (int at = warp * line; at < int(sizeof(Arguments)); at += warps * line) seen += bytes[at];
+    if (ptx::lane_index() == 0) shared.touched[warp] = seen;
+  }
+
   DG_DEVICE static void load(const Arguments& arguments, Shared& shared, Waiter& waiter) {
     Scheduler scheduler(arguments.schedule, shared.rest.scheduler, waiter);
-    const Source source(arguments.source);
     Ring<stages> ring(shared.barriers, waiter);
     scheduler.look_ahead();
     for (Work work; scheduler.next_to_load(work);) {
+      const Source source(arguments.source, work.tile);
       DG_NO_UNROLL
       for (int k = work.k_begin; k < work.k_end; ++k, ring.advance()) {
         ring.wait_emptied();
-        source.load(shared.stage[ring.slot], work.tile, k, ring.filled());
+        source.load(shared.stage[ring.slot], k, ring.filled());
         if (k == larger(work.k_begin, work.k_end - 2)) scheduler.look_ahead();
       }
     }
@@ -109,27 +122,27 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
     SplitK<Config> split(shared.rest.split, waiter);
     Writer writer(arguments.writer, shared.rest.writer, waiter, warp);
     Ring<stages> ring(shared.barriers, waiter);
+    const Multiplier<Config, Stage> multiplier(shared.stage, warp);
     const float alpha = arguments.alpha_on_device ? *arguments.alpha_on_device : arguments.alpha;
 
     for (Work work; scheduler.next_to_multiply(work);) {
       writer.begin_tile(work.tile);
       Fragment<Config> fragment;
       fragment.warp = warp;
-      Mbarrier* in_use = nullptr;
-      int k = work.k_begin;
+      int in_use = -1, steps = work.k_end - work.k_begin;
       DG_NO_UNROLL
       do {  // with a path around the loop, ptxas may serialise the matrix instructions
         ring.wait_filled();
-        multiply(fragment, shared.stage[ring.slot], k > work.k_begin);
+        multiplier.multiply(fragment, ring.slot, in_use >= 0);
         ptx::mma_wait<1>();
-        if (k > work.k_begin) release(in_use);
-        in_use = ring.emptied();
+        if (in_use >= 0) release(&shared.barriers.emptied[in_use]);
+        in_use = ring.slot;
         ring.advance();
         writer.between_steps();
-      } while (++k < work.k_end);
+      } while (--steps > 0);
       ptx::mma_wait<0>();
       ptx::pin(fragment.value);
-      release(in_use);
+      release(&shared.barriers.emptied[in_use]);
       if (split.combine(fragment)) writer.write_batched(work.tile, fragment, alpha);
     }
     split.finish();

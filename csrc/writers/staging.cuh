@@ -152,7 +152,7 @@ template <class Config, class T, bool Transposed> struct Staging {
       ring.wait_filled();
       const Tile tile = shared.tile[ring.slot];
       if (tile.batch < 0 || waiter.stalled) return;
-      Mbarrier* in_use = nullptr;
+      int in_use = 0;
       DG_NO_UNROLL
       for (int c = 0; c < chunks; ++c, ring.advance()) {
         ring.wait_filled();
@@ -165,10 +165,10 @@ template <class Config, class T, bool Transposed> struct Staging {
         ptx::sync_warp();
         if (ptx::elect_one()) {
           ptx::commit_stores();
-          if (c > 0) release<1>(in_use);
+          if (c > 0) release<1>(&shared.barriers.emptied[in_use]);
           if (c == chunks - 1) release<0>(ring.emptied());
         }
-        in_use = ring.emptied();
+        in_use = ring.slot;
       }
       sent(tile);
     }

@@ -93,13 +93,15 @@ def _bind(launch: KernelLaunch, gpu: Gpu) -> Callable[[_Values, int], None]:
     packed = pack(launch.arguments)
     size, fixed = len(packed.data), bytearray(packed.data + bytes(8))
     fillers: list[tuple[int, int, Callable[..., bytes]]] = []
+    encoders: dict[TensorMap, Callable[[int], bytes]] = {}
     for offset, hole in packed.holes:
         if isinstance(hole, Pointer):
             fillers.append((offset, _NAMES.index(hole.name), _pointer_bytes))
         elif isinstance(hole, Number):
             fillers.append((offset, _NAMES.index(hole.name), _float_bytes))
         elif isinstance(hole.start, Pointer):
-            fillers.append((offset, _NAMES.index(hole.start.name), _encoder(gpu, hole)))
+            encoder = encoders.setdefault(hole, _encoder(gpu, hole))
+            fillers.append((offset, _NAMES.index(hole.start.name), encoder))
         else:
             fixed[offset : offset + 128] = gpu.encode(hole, hole.start)
     buffer_type = ctypes.c_char * len(fixed)

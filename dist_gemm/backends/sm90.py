@@ -1,6 +1,7 @@
 """Turns a plan into launches of csrc/sm90/gemm.cuh."""
 
 import ctypes
+from dataclasses import replace
 
 from dist_gemm.backends.gpu import Geometry, KernelLaunch, Status
 from dist_gemm.comm.workspace import TILE_TICKETS_OFFSET, Workspace
@@ -11,6 +12,8 @@ from dist_gemm.order import Order
 from dist_gemm.plan import KernelPlan, size_of
 from dist_gemm.tiles import TILE_K
 from dist_gemm.writers.base import Site, Step
+
+_NO_EDGE = 1 << 30
 
 
 def steps(
@@ -24,9 +27,8 @@ def steps(
     k_steps = size_of(plan.problem).k_steps
     arguments: Struct = {
         "source": {
-            "m": _operand_map(m_name, m, config.tile_m, config.cluster_n),
-            "n": _operand_map(n_name, n, config.tile_n, config.cluster_m),
-            "evictions": tiling.evictions[:2],
+            "m": _operand_maps(m_name, m, config.tile_m, config.cluster_n, tiling.evictions[0]),
+            "n": _operand_maps(n_name, n, config.tile_n, config.cluster_m, tiling.evictions[1]),
             "prefetch_steps": tiling.prefetch_steps,
         },
         "writer": writer.params(site),
@@ -62,10 +64,20 @@ def steps(
     return writer.steps(site, KernelLaunch(source, geometry, arguments))
 
 
-def _operand_map(name: str, factor: Matrix, extent: int, parts: int) -> TensorMap:
+def _operand_maps(name: str, factor: Matrix, tile: int, parts: int, eviction: int) -> Struct:
     """Each of the `parts` blocks that share a tile loads one box of each panel."""
-    lines, box = factor, (TILE_K, extent // parts, 1)
-    if not factor.tma_strides:
-        lines, box = factor.transposed, (64, TILE_K // parts, 1)
+    k_major = factor.tma_strides is not None
+    lines = factor if k_major else factor.transposed
+    box_lines = (tile if k_major else TILE_K) // parts
     assert lines.tma_strides
-    return TensorMap(Pointer(name), lines.dtype, lines.shape[::-1], lines.tma_strides, box)
+    box = 64, box_lines, 1
+    whole = TensorMap(Pointer(name), lines.dtype, lines.shape[::-1], lines.tma_strides, box)
+    # The stand-in for an empty K is one zero, and needs TMA's fill for the rest.
+    extent = factor.shape[1] if k_major and not factor.zero else _NO_EDGE
+    last = replace(whole, box=(64, extent % box_lines or box_lines, 1))
+    return {
+        "whole": whole,
+        "last": whole if extent == _NO_EDGE else last,
+        "extent": extent,
+        "eviction": eviction,
+    }

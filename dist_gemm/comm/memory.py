@@ -49,13 +49,16 @@ def nvshmem_state(group: Group) -> str:
     """Whether the process's one runtime is "unstarted", "ours" to use for `group`, or "other"."""
     bindings = _nvshmem().bindings
     if int(bindings.init_status()) < _INITIALISED:
-        return "unstarted"
+        # A runtime that is started a second time runs its exit handlers twice, and crashes.
+        return "other" if NvshmemHeap.ended else "unstarted"
     same_ranks = (bindings.my_pe(), bindings.n_pes()) == (group.rank, group.size)
     return "ours" if same_ranks else "other"
 
 
 class NvshmemHeap:
     """For a group of all the job's ranks: NVSHMEM allocates on all of them at once."""
+
+    ended = False
 
     def __init__(self, group: Group, gpu: CudaGpu, start: bool) -> None:
         self._group, self._gpu, self._started = group, gpu, start
@@ -79,6 +82,7 @@ class NvshmemHeap:
         if self._started:
             with self._gpu:
                 _nvshmem().core.finalize()
+            NvshmemHeap.ended = True
 
     def _start(self) -> None:
         from cuda.core import Device
