@@ -157,6 +157,13 @@ FAULTS = [
         an_empty_shard,
     ),
     Fault(
+        "registers_not_given_up",
+        "sm90/gemm.cuh",
+        "ptx::shrink_registers<Writer::helper_registers>();",
+        ";",
+        "deadlock(.|\n)* waits for setmaxnreg",
+    ),
+    Fault(
         "prior_grid_not_awaited",
         "sm90/gemm.cuh",
         "ptx::wait_for_prior_grid();",

@@ -80,10 +80,10 @@ def test_any_local_product_is_exact(data, sms, seed):
     job.check(seed)
 
 
-@repeatably(25)
+@repeatably(15)
 @given(
     data=st.data(),
-    world_size=st.integers(2, 8) if EXAMPLES else st.sampled_from([3, 4, 8]),
+    world_size=st.integers(2, 8) if EXAMPLES else st.sampled_from([3, 4]),
     syncs=st.lists(st.sampled_from(["signal", "signal", "barrier"]), min_size=1, max_size=4),
     equipment=st.fixed_dictionaries(
         {

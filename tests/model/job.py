@@ -5,6 +5,7 @@ job.queue(case)
 job.check(seed=0)
 """
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -26,6 +27,17 @@ from .stream import OnStream
 
 TIMEOUT = 0.5  # seconds on the model's clock
 _TIGHT = Room(flags=1024, inbox=1024)  # grows to fit, so that an overrun leaves the allocation
+
+
+@contextlib.contextmanager
+def _one_thread():
+    """On tensors this small, torch's threads spend longer spinning than working."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class ModelJob:
@@ -53,6 +65,7 @@ class ModelJob:
         self.memories = self.workspaces = None
         self.queued = []
 
+    @_one_thread()
     def queue(self, case, writer=None, *, ranks=None, config=None, **tiling):
         """Puts the call on the streams of `ranks`, and returns their results, to be read after
         `run`. `Tiling` fields override the planner, and so does `config`: a configuration, a
@@ -70,6 +83,7 @@ class ModelJob:
     def run(self, seed, **options):
         return self.machine.run(seed, **options)
 
+    @_one_thread()
     def check(self, seed, **options):
         """Runs all that is queued, and compares each result with the case's."""
         self.run(seed, **options)

@@ -4,7 +4,7 @@
 
 #include <types.cuh>
 
-// With everything inlined, one return address gives a report its whole chain of source lines.
+// Inlined, so that one return address gives a report the chain of calls up to the nearest lambda.
 #define DG_DEVICE inline __attribute__((always_inline))
 // The parameter becomes a reference: as with __grid_constant__, all threads see one copy.
 #define DG_KERNEL(threads)                                                    \
@@ -12,7 +12,7 @@
   extern "C" const int dg_argument_bytes = sizeof(Arguments);                 \
   using ArgumentsReference = const Arguments&;                                \
   struct ByReference { using Arguments = ArgumentsReference; };               \
-  extern "C" __attribute__((flatten)) void
+  extern "C" void
 #define DG_PARAMETER ByReference::
 #define DG_UNROLL
 #define DG_NO_UNROLL
