@@ -116,8 +116,15 @@ def finalize() -> None:
 def _route(writer: object, out_dtype: torch.dtype | None) -> tuple[Any, tuple[Any, ...]]:
     """The group and the options that a writer stands for."""
     if not isinstance(writer, OutputWriter):
-        given = f"the class {writer.__name__}" if isinstance(writer, type) else type(writer).__name__
+        given = (
+            f"the class {writer.__name__}" if isinstance(writer, type) else type(writer).__name__
+        )
         raise TypeError(f"writer must be an instance of an OutputWriter, or None, got {given}")
     if not isinstance(writer, ReduceScatterWriter):
         return None, (out_dtype,)
-    return resolve(writer.group), (out_dtype, writer.scatter_dim, writer.reduce_op, writer.wire_dtype)
+    return resolve(writer.group), (
+        out_dtype,
+        writer.scatter_dim,
+        writer.reduce_op,
+        writer.wire_dtype,
+    )

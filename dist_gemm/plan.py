@@ -60,7 +60,7 @@ def plan_kernel(
     plans = candidates(problem, writer, capacity)
     return min(
         (plan for plan in plans if plan.tiling.split == 1 or not batch_invariant),
-        key=lambda plan: cost.microseconds(size, plan.tiling),
+        key=lambda plan: cost.microseconds(size, plan.tiling, capacity.sms),
     )
 
 
@@ -109,7 +109,11 @@ def _tilings(
         every_block_has_steps = (split - 1) * ceil_div(size.k_steps, split) < size.k_steps
         if resident and every_block_has_steps:
             tiling = Tiling(config, split, min(tiles, resident), band=1)
-            yield replace(tiling, band=_band(problem, tiling))
+            band = _band(problem, tiling)
+            # Weights that one band reads once should not push the activations out of L2.
+            weights = int(band * config.cluster_tile[0] >= size.m and size.m < size.n)
+            evictions = (weights, 0) if config.swap_ab else (0, weights)
+            yield replace(tiling, band=band, evictions=evictions)
 
 
 def _band(problem: Problem, tiling: Tiling) -> int:

@@ -38,7 +38,9 @@ class Shards(NamedTuple):
             slot_rows, slot_cols = rows // period * run, round_up(problem.n, 8)
         cells = ceil_div(problem.m, cell_rows(ranks)) * ceil_div(problem.n, CELL_COLS)
         inbox_bytes = ranks * slot_rows * slot_cols * scatter.wire_dtype.itemsize
-        return Shards(period, run, slot_rows, slot_cols, inbox_bytes, problem.batches * cells * ranks)
+        return Shards(
+            period, run, slot_rows, slot_cols, inbox_bytes, problem.batches * cells * ranks
+        )
 
     def struct(self, problem: Problem) -> Struct:
         return {

@@ -33,8 +33,6 @@ class TileConfig:
     cluster_m: int = 1  # neighbouring tiles, which share their loads by multicast
     cluster_n: int = 1
     max_split: int = 1  # the most blocks that can share one tile's K
-    staging_bytes: int = 32 * 1024
-    held_words: int = 32  # registers for the part of a tile that leaves during the next
     shared_bytes: int = MAX_SHARED_BYTES
 
     @property
@@ -68,7 +66,7 @@ class Tiling:
     split: int  # blocks that share each tile's K
     clusters: int  # in the grid
     band: int  # see csrc/order.cuh
-    evictions: tuple[int, int, int] = (0, 0, 0)  # of m, n and the stores: `Eviction` of types.cuh
+    evictions: tuple[int, int] = (0, 0)  # of the m and n operands: `Eviction` of types.cuh
     prefetch_steps: int = 0
     discard: bool = False
     overlap: bool = True
@@ -86,15 +84,15 @@ CONFIGS = (
     TileConfig(128, 256, cluster_m=2),
     TileConfig(128, 256, cluster_n=2),
     TileConfig(128, 256),
-    TileConfig(128, 192, cluster_m=2, staging_bytes=48 * 1024),
-    TileConfig(128, 192, cluster_n=2, staging_bytes=48 * 1024),
+    TileConfig(128, 192, cluster_m=2),
+    TileConfig(128, 192, cluster_n=2),
     TileConfig(128, 128, cluster_m=2),
     TileConfig(128, 128, cluster_n=2),
     TileConfig(128, 128, max_split=2),
     TileConfig(128, 64, cluster_n=2),
     TileConfig(128, 64, max_split=3),
     TileConfig(128, 224, swap_ab=True, cluster_m=2),
-    TileConfig(128, 192, swap_ab=True, cluster_m=2, staging_bytes=48 * 1024),
+    TileConfig(128, 192, swap_ab=True, cluster_m=2),
     TileConfig(128, 160, swap_ab=True, cluster_m=2),
     TileConfig(128, 96, swap_ab=True, cluster_m=2),
     TileConfig(128, 64, swap_ab=True, max_split=3),

@@ -86,7 +86,7 @@ FAULTS = [
     Fault(
         "staging_buffer_reused_unread",
         "writers/staging.cuh",
-        "ptx::wait_until_stores_read<Pending>();",
+        "ptx::wait_until_stores_read<0>();",
         "",
         _RACE + "shared memory",
     ),
@@ -143,7 +143,7 @@ FAULTS = [
     ),
     Fault(
         "stage_released_under_a_wgmma",
-        "sm90/gemm.cuh",
+        "sm90/mma.cuh",
         "ptx::mma_wait<1>();",
         "ptx::mma_wait<2>();",
         _RACE + "shared memory",

@@ -10,7 +10,8 @@ DG_DEVICE u64 cache_policy(Eviction eviction) {
   } else if (eviction == Eviction::last) {
     asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
   } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    // What an access without a hint uses. createpolicy's evict_normal is not that, and is slower.
+    policy = 1ull << 60;
   }
   return policy;
 }
@@ -44,12 +45,9 @@ DG_DEVICE void tma_multicast(void* target, const TensorMap* map, int x, int y, i
 }
 
 // Elements past the tensor's end are dropped. No coordinate may be negative.
-DG_DEVICE void tma_store(const TensorMap* map, int x, int y, int z, const void* source,
-                         u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-               " [%0, {%1, %2, %3}], [%4], %5;"
-               ::"l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(source)), "l"(policy)
-               : "memory");
+DG_DEVICE void tma_store(const TensorMap* map, int x, int y, int z, const void* source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               ::"l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(source)) : "memory");
 }
 
 // A thread's stores form groups, of which it lets at most Pending stay unfinished.

@@ -41,7 +41,7 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
       ptx::cluster_wait();
     }
     ptx::wait_for_prior_grid();
-    if (arguments.overlap_next_grid) ptx::allow_next_grid();
+    if (!Writer::needs_sync) ptx::allow_next_grid();
 
     Waiter waiter(arguments.status);
     if (warp < 4) {
@@ -133,9 +133,9 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
       DG_NO_UNROLL
       do {  // with a path around the loop, ptxas may serialise the matrix instructions
         ring.wait_filled();
-        multiplier.multiply(fragment, ring.slot, in_use >= 0);
-        ptx::mma_wait<1>();
-        if (in_use >= 0) release(&shared.barriers.emptied[in_use]);
+        multiplier.multiply(fragment, ring.slot, in_use >= 0, [&] {
+          if (in_use >= 0) release(&shared.barriers.emptied[in_use]);
+        });
         in_use = ring.slot;
         ring.advance();
         writer.between_steps();
@@ -145,6 +145,8 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
       release(&shared.barriers.emptied[in_use]);
       if (split.combine(fragment)) writer.write_batched(work.tile, fragment, alpha);
     }
+    // No sooner: on a shared GPU, the next grid's idle blocks would take SMs from a peer.
+    if (Writer::needs_sync && arguments.overlap_next_grid) ptx::allow_next_grid();
     split.finish();
     writer.finish();
   }

@@ -14,7 +14,6 @@ namespace dg {
 template <class Config, int Peers, class Wire, class Epilogue, bool Signalled>
 class ReduceScatterWriter : public OutputWriter {
   using Stages = Staging<Config, Wire, false>;
-  using Piece = typename Stages::Piece;
 
  public:
   static constexpr bool needs_sync = true;
@@ -26,7 +25,6 @@ class ReduceScatterWriter : public OutputWriter {
   struct Params {
     TensorMap slots[num_peers];  // this rank's slot in each owner's inbox: column, row, half
     Reduction<Peers, Wire, Epilogue> reduction;
-    Eviction eviction;
   };
 
   DG_DEVICE ReduceScatterWriter(const Params& params, Shared& shared, Waiter& waiter, int warp)
@@ -48,11 +46,10 @@ class ReduceScatterWriter : public OutputWriter {
     const Exchange& exchange = params.reduction.exchange;
     const Call<Peers> call(exchange.workspace);
     if (helper == 0) {
-      const u64 policy = ptx::cache_policy(params.eviction);
       Stages::serve(
           shared, waiter,
-          [&](Piece& piece, const Tile& at) {
-            if (!call.cut_off()) send(params, call.half(), policy, piece, at);
+          [&](int line, const Tile& at) {
+            if (!call.cut_off()) send(params, call.half(), shared, line, at);
           },
           [&](const Tile& tile) {
             if (Signalled && !call.cut_off()) signal(exchange.shards, call, tile);
@@ -72,41 +69,59 @@ class ReduceScatterWriter : public OutputWriter {
     }
   }
 
-  DG_DEVICE static void send(const Params& params, int half, u64 policy, Piece& piece,
+  DG_DEVICE static void send(const Params& params, int half, Shared& shared, int line,
                              const Tile& at) {
     const Shards& shards = params.reduction.exchange.shards;
-    const int rows = smaller(Stages::piece_lines, shards.shape.rows - at.row);
-    const int cols = smaller(Stages::line_length, shards.shape.cols - at.col);
-    if (rows <= 0 || cols <= 0) return;
-    const int row = shards.flat_row(at), last_row = row + rows - 1;
+    const Shape size{smaller(Stages::box_lines, shards.shape.rows - at.row),
+                     smaller(Stages::panels * Stages::line_length, shards.shape.cols - at.col)};
+    if (size.rows <= 0 || size.cols <= 0) return;
+    const int row = shards.flat_row(at), last_row = row + size.rows - 1;
     const int owner = shards.owner(row, at.col), local_row = shards.local_row(owner, row);
-    const bool one_box = rows == Stages::piece_lines &&
-                         shards.owner(last_row, at.col + cols - 1) == owner &&
-                         shards.local_row(owner, last_row) == local_row + rows - 1;
-    if (!one_box) {
-      send_by_lines(params.reduction.exchange, half, piece, row, at.col, rows);
-    } else if (ptx::elect_one()) {
-      ptx::tma_store(&params.slots[owner], shards.inbox_col(owner, at.col), local_row, half, &piece,
-                     policy);
+    if (size.rows == Stages::box_lines && shards.owner(last_row, at.col + size.cols - 1) == owner &&
+        shards.local_row(owner, last_row) == local_row + size.rows - 1) {
+      Stages::store_strip(shared, line, size.cols, params.slots[owner],
+                          shards.inbox_col(owner, at.col), local_row, half);
+      return;
+    }
+    // More than one round only where columns are scattered.
+    const int further_owners = shards.owner(row, at.col + size.cols - 1) - owner;
+    DG_NO_UNROLL
+    for (int further = 0; further <= further_owners; ++further) {
+      DG_NO_UNROLL
+      for (int done = 0; done < size.rows; done += warp_size) {
+        send_lines(params.reduction.exchange, half, shared, line + done, row + done, at.col,
+                   smaller(size.rows - done, warp_size), further);
+      }
     }
   }
 
-  // For a piece with a shard's edge in it: plain stores of 16 bytes, each to those who own a part.
-  DG_DEVICE static void send_by_lines(const Exchange& exchange, int half, Piece& piece,
-                                      int first_row, int first_col, int rows) {
+  // For lines with a shard's edge among them: plain stores of 16 bytes. Each lane places one line
+  // for all, with its first element's owner or the one `further` on, and eight lanes copy a line.
+  DG_DEVICE static void send_lines(const Exchange& exchange, int half, Shared& shared,
+                                   int first_line, int first_row, int first_col, int lines,
+                                   int further) {
     constexpr int width = 16 / sizeof(Wire);
     const Shards& shards = exchange.shards;
-    const int unit = ptx::lane_index() % 8, col = first_col + unit * width;
-    const int last_col = smaller(col + width, shards.shape.cols) - 1;
-    if (last_col < col) return;
-    for (int line = ptx::lane_index() / 8; line < rows; line += 4) {
-      const int row = first_row + line;
-      const Bytes16 data = *reinterpret_cast<const Bytes16*>(piece.at(line, unit * 16));
-      DG_NO_UNROLL
-      for (int owner = shards.owner(row, col); owner <= shards.owner(row, last_col); ++owner) {
-        const int local_row = shards.local_row(owner, row);
-        ptx::store_global(
-            exchange.address<Wire>(owner, half, exchange.workspace.rank, local_row, col), data);
+    const int lane = ptx::lane_index(), unit = lane % 8;
+    const int row = first_row + smaller(lane, lines - 1);
+    const int owner = shards.owner(row, first_col) + further;
+    const u64 start = reinterpret_cast<u64>(exchange.address<Wire>(
+        owner, half, exchange.workspace.rank, shards.local_row(owner, row), first_col));
+    DG_NO_UNROLL
+    for (int done = 0; done < lines; done += 8) {
+      DG_UNROLL
+      for (int step = 0; step < 8; step += 4) {
+        const int line = done + step + lane / 8;
+        const u64 high = ptx::from_lane(start >> 32, line), low = ptx::from_lane(start, line);
+        u8* target = reinterpret_cast<u8*>(high << 32 | low) + unit * 16;
+        DG_UNROLL
+        for (int panel = 0; panel < Stages::panels; ++panel) {
+          const int col = first_col + panel * Stages::line_length + unit * width;
+          const auto data = *reinterpret_cast<Bytes16*>(shared.at(panel, first_line + line, unit * 16));
+          if (line < lines && col + width > shards.first_col(owner) && col < shards.end_col(owner)) {
+            ptx::store_global(target + panel * Stages::line_bytes, data);
+          }
+        }
       }
     }
   }

@@ -1,8 +1,8 @@
 // Tiles on their way from the consumers' registers, through shared memory, to a store warp.
 //
-// A tile goes in chunks along n, through a ring of buffers. A chunk is a few pieces, and a piece is
-// one TMA box: swizzled 128-byte lines, each contiguous in the destination. The ring is smaller
-// than a wide tile, so the last chunks wait in registers and leave during the next tile's steps.
+// The buffer holds panels of swizzled 128-byte lines, each line contiguous in the destination. A
+// wide tile does not fit beside the stages, so it goes in chunks along n. The last of them wait in
+// registers and leave during the next tile's steps, which keeps the tensor cores busy.
 #pragma once
 
 #include <pipeline.cuh>
@@ -10,37 +10,39 @@
 
 namespace dg {
 
+// The largest multiple of `unit` that divides `whole` and is at most `limit`.
+DG_DEVICE constexpr int largest_part(int whole, int unit, int limit) {
+  int part = smaller(whole, limit) / unit * unit;
+  while (whole % part) part -= unit;
+  return part;
+}
+
 // `Transposed`: the destination's lines run down the product's rows.
 template <class Config, class T, bool Transposed> struct Staging {
+  static constexpr int most_bytes = 32 << 10, most_held_words = 32;
   static constexpr int line_bytes = 128, line_length = line_bytes / sizeof(T);
   static constexpr bool lines_along_n = Config::swap_ab == Transposed;
-  // Lines along m can come in any number: the most that divides the tile and fits 16 words a thread.
-  static constexpr int chunk_n =
-      lines_along_n ? line_length : smaller(Config::tile_n & -Config::tile_n, line_length);
-  static constexpr int piece_lines = lines_along_n ? 64 : chunk_n;
-  static constexpr int pieces = Config::tile_m / (lines_along_n ? 64 : line_length);
+  static constexpr int chunk_n = largest_part(Config::tile_n, lines_along_n ? line_length : 8,
+                                              most_bytes / sizeof(T) / Config::tile_m);
   static constexpr int chunks = Config::tile_n / chunk_n;
-  static_assert(Config::tile_n % chunk_n == 0);
-
-  struct alignas(1024) Piece {
-    u8 line[piece_lines][line_bytes];
-
-    DG_DEVICE u8* at(int line_index, int byte) { return &line[line_index][byte ^ line_index % 8 * 16]; }
-  };
+  static constexpr int lines = lines_along_n ? Config::tile_m : chunk_n;
+  static constexpr int panels = (lines_along_n ? chunk_n : Config::tile_m) / line_length;
+  static constexpr int box_lines = lines % 64 ? lines : 64;  // of one TMA store
 
   using Chunk = Packed<T, chunk_n / 2>;  // a thread's part of one
-  static constexpr int buffers = smaller(chunks, Config::staging_bytes / (pieces * sizeof(Piece)));
   // fp32 has no rounding to move it out of the accumulators, and a copy would spill.
   static constexpr int held_chunks =
-      sizeof(T) == 2 ? smaller(chunks - buffers, Config::held_words / Chunk::words) : 0;
-  static_assert(buffers >= smaller(chunks, 2));
+      sizeof(T) == 2 ? smaller(chunks - 1, most_held_words / Chunk::words) : 0;
 
   struct Shared {
-    Piece piece[buffers][pieces];
-    Tile tile[buffers];  // beside a tile's first chunk; a negative batch ends the store warp
-    RingBarriers<buffers> barriers;  // filled by the consumer warps, emptied by the store warp
+    alignas(1024) u8 line[panels][lines][line_bytes];
+    Tile tile;  // beside its first chunk; a negative batch ends the store warp
+    RingBarriers<1> barriers;  // filled by the consumer warps, emptied by the store warp
 
     DG_DEVICE void init() { barriers.init(Config::consumer_warps, 1); }
+    DG_DEVICE u8* at(int panel, int index, int byte) {
+      return &line[panel][index][byte ^ index % 8 * 16];
+    }
   };
 
   // A consumer warp's end.
@@ -65,7 +67,7 @@ template <class Config, class T, bool Transposed> struct Staging {
       next_held = 0;
     }
 
-    // Stages the held chunks: all of them, or without `Wait` those that find a free buffer.
+    // Stages the held chunks: all of them, or without `Wait` those that find the buffer free.
     template <bool Wait> DG_DEVICE void drain() {
       if (next_held == held_chunks) return;
       DG_UNROLL
@@ -87,7 +89,7 @@ template <class Config, class T, bool Transposed> struct Staging {
 
    private:
     DG_DEVICE void label(const Tile& tile) {
-      if (warp == 0 && ptx::lane_index() == 0) shared.tile[ring.slot] = tile;
+      if (warp == 0 && ptx::lane_index() == 0) shared.tile = tile;
     }
 
     DG_DEVICE void put(const Chunk& chunk) {
@@ -103,81 +105,88 @@ template <class Config, class T, bool Transposed> struct Staging {
       ring.advance();
     }
 
-    // Where the chunk's element (m, n) goes.
-    DG_DEVICE u8* place(int m, int n) const {
-      Piece* piece = shared.piece[ring.slot];
-      if constexpr (lines_along_n) return piece[m / 64].at(m % 64, n * sizeof(T));
-      else return piece[m / line_length].at(n, m % line_length * sizeof(T));
+    // Where the chunk's element (m + m_on, n + n_on) goes. The steps are constants, and those that
+    // the swizzle does not see are added last, which saves a register for each.
+    DG_DEVICE u8* place(int m, int n, int m_on, int n_on) const {
+      const int index = lines_along_n ? m : n, index_on = lines_along_n ? m_on : n_on;
+      const int along = lines_along_n ? n : m, along_on = lines_along_n ? n_on : m_on;
+      const int byte = (along % line_length + along_on % line_length) * sizeof(T);
+      return shared.at(along / line_length, index + index_on % 8, byte) +
+             (along_on / line_length * lines + index_on / 8 * 8) * line_bytes;
     }
 
     DG_DEVICE void put_matrices(const Chunk& chunk) const {
-      constexpr int count = smaller(Chunk::words, 4);
-      const int matrix = ptx::lane_index() / 8 % count, line = ptx::lane_index() % 8;
+      const int matrix = ptx::lane_index() / 8, line = ptx::lane_index() % 8;
       const int m = warp * 16 + matrix % 2 * 8 + (lines_along_n ? line : 0);
-      const int n = matrix / 2 * 8 + (lines_along_n ? 0 : line);
+      const int n = lines_along_n ? 0 : line;
       DG_UNROLL
-      for (int i = 0; i < Chunk::words; i += count) {
-        ptx::store_matrices<count, !lines_along_n>(place(m, n + i * 4), &chunk.word[i]);
+      for (int i = 0; i + 4 <= Chunk::words; i += 4) {
+        ptx::store_matrices<4, !lines_along_n>(place(m, n + matrix / 2 * 8, 0, i * 4), &chunk.word[i]);
+      }
+      if constexpr (Chunk::words % 4) {
+        ptx::store_matrices<2, true>(place(m, n, 0, chunk_n - 8), &chunk.word[Chunk::words - 2]);
       }
     }
 
     DG_DEVICE void put_words(const Chunk& chunk) const {
+      using Values = Fragment<Config>;
       constexpr int run = lines_along_n ? 2 : 1;
       DG_UNROLL
       for (int i = 0; i < Chunk::words; i += run) {
         Packed<T, run> words;
         DG_UNROLL
         for (int w = 0; w < run; ++w) words.word[w] = chunk.word[i + w];
-        // The swizzle repeats every 8 lines, so those further on are at a fixed distance.
-        const int m = Fragment<Config>::m(warp, i), n = Fragment<Config>::n(i);
-        const int lines_on = lines_along_n ? i / 2 % 2 * 8 : i / 4 * 8;
-        u8* target = lines_along_n ? place(m - lines_on, n) : place(m, n - lines_on);
-        *reinterpret_cast<Packed<T, run>*>(target + lines_on * line_bytes) = words;
+        u8* target = place(Values::m(warp, 0), Values::n(0), Values::m_on(i), Values::n_on(i));
+        *reinterpret_cast<Packed<T, run>*>(target) = words;
       }
     }
 
     Shared& shared;
-    Ring<buffers> ring;
+    Ring<1> ring;
     const int warp;
     Chunk held[larger(held_chunks, 1)];
     int next_held = held_chunks;
   };
 
-  // The store warp's life. It calls send(piece, its first element) for each piece, which may start
-  // TMA stores from the elected lane, and sent(tile) once the tile's buffers are free again.
+  // The store warp's life. It calls send(first line, its first element) for each strip: box_lines
+  // lines of every panel. That may start TMA stores from the elected lane. It calls sent(tile) once
+  // the tile has left the buffer.
   template <class Send, class Sent>
   DG_DEVICE static void serve(Shared& shared, Waiter& waiter, Send send, Sent sent) {
-    Ring<buffers> ring(shared.barriers, waiter);
+    Ring<1> ring(shared.barriers, waiter);
     while (true) {
       ring.wait_filled();
-      const Tile tile = shared.tile[ring.slot];
+      const Tile tile = shared.tile;
       if (tile.batch < 0 || waiter.stalled) return;
-      int in_use = 0;
       DG_NO_UNROLL
       for (int c = 0; c < chunks; ++c, ring.advance()) {
         ring.wait_filled();
         DG_NO_UNROLL
-        for (int p = 0; p < pieces; ++p) {
-          const int m = p * (Config::tile_m / pieces), n = c * chunk_n;
-          send(shared.piece[ring.slot][p], Tile{tile.batch, tile.row + (Config::swap_ab ? n : m),
-                                                tile.col + (Config::swap_ab ? m : n)});
+        for (int line = 0; line < lines; line += box_lines) {
+          const int m = lines_along_n ? line : 0, n = c * chunk_n + (lines_along_n ? 0 : line);
+          send(line, Tile{tile.batch, tile.row + (Config::swap_ab ? n : m),
+                          tile.col + (Config::swap_ab ? m : n)});
         }
         ptx::sync_warp();
         if (ptx::elect_one()) {
           ptx::commit_stores();
-          if (c > 0) release<1>(&shared.barriers.emptied[in_use]);
-          if (c == chunks - 1) release<0>(ring.emptied());
+          ptx::wait_until_stores_read<0>();
+          ptx::arrive(ring.emptied());
         }
-        in_use = ring.slot;
       }
       sent(tile);
     }
   }
 
- private:
-  template <int Pending> DG_DEVICE static void release(Mbarrier* emptied) {
-    ptx::wait_until_stores_read<Pending>();
-    ptx::arrive(emptied);
+  // By a whole warp: a strip to (x, y, z) of `map`, as far as `length` elements along its lines.
+  DG_DEVICE static void store_strip(Shared& shared, int line, int length, const TensorMap& map,
+                                    int x, int y, int z) {
+    if (!ptx::elect_one()) return;
+    DG_UNROLL
+    for (int panel = 0; panel < panels; ++panel) {
+      if (panel * line_length >= length) break;
+      ptx::tma_store(&map, x + panel * line_length, y, z, shared.line[panel][line]);
+    }
   }
 };
 

@@ -17,7 +17,6 @@ class StandardOutputWriter : public OutputWriter {
   struct Params {
     TensorMap out;
     FragmentEpilogue<Config, Epilogue> epilogue;
-    Eviction eviction;
   };
 
   DG_DEVICE StandardOutputWriter(const Params& params, Shared& shared, Waiter& waiter, int warp)
@@ -35,12 +34,12 @@ class StandardOutputWriter : public OutputWriter {
   DG_DEVICE static void help(const Params& params, Shared& shared, Waiter& waiter, int helper) {
     if (helper != 0) return;
     if (ptx::elect_one()) ptx::prefetch_map(&params.out);
-    const u64 policy = ptx::cache_policy(params.eviction);
     const Shape& shape = params.epilogue.shape;
-    const auto store = [&](typename Stages::Piece& piece, const Tile& at) {
+    const auto store = [&](int line, const Tile& at) {
       if (at.row >= shape.rows || at.col >= shape.cols) return;
       const int x = TransposeC ? at.row : at.col, y = TransposeC ? at.col : at.row;
-      if (ptx::elect_one()) ptx::tma_store(&params.out, x, y, at.batch, &piece, policy);
+      const int length = (TransposeC ? shape.rows : shape.cols) - x;
+      Stages::store_strip(shared, line, length, params.out, x, y, at.batch);
     };
     Stages::serve(shared, waiter, store, [](const Tile&) {});
   }

@@ -64,6 +64,8 @@ class CudaGpu:
             torch.float32: self._cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
         }
         self._map_arguments = functools.lru_cache(maxsize=4096)(self._wrap_map_arguments)
+        mps = self._cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+        self.under_mps = bool(checked(self._cu.cuDeviceGetAttribute(mps, handle)))
         self.status = self.new_status()  # of calls without a group
 
     def __enter__(self) -> Any:
@@ -154,6 +156,6 @@ class CudaGpu:
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from dist_gemm.jit.arguments import Struct, TensorMap
-from dist_gemm.jit.source import KernelSource
+from dist_gemm.jit.arguments import Struct, TensorMap, pack
+from dist_gemm.jit.source import KernelSource, instantiate
 
 
 class Status(ctypes.Structure):
@@ -29,6 +29,14 @@ class KernelLaunch:
     source: KernelSource
     geometry: Geometry
     arguments: Struct
+
+    @staticmethod
+    def of(header: str, kernel_type: str, geometry: Geometry, arguments: Struct) -> "KernelLaunch":
+        """Of one of the small kernels in csrc/scatter/."""
+        name = "dist_gemm_" + kernel_type.partition("Kernel")[0].lower()
+        size = len(pack(arguments).data)
+        source = instantiate(name, kernel_type, [f"scatter/{header}.cuh"], size)
+        return KernelLaunch(source, geometry, arguments)
 
 
 # Takes the address of a pointer to the argument's bytes, and a stream.

@@ -16,7 +16,7 @@ from dist_gemm.problem import Operands
 
 # What fills a launch's holes, in the order of a call's `values`.
 _NAMES = ("a", "b", "out", "bias", "residual", "alpha_on_device", "alpha")
-_Values = tuple[int, int, int, int, int, int, float]
+_Values = tuple[int | float, ...]
 _REMEMBERED = 1024  # sets of addresses per launch: a model has one for each of its layers
 
 
@@ -24,11 +24,16 @@ class KernelCall:
     """A plan, compiled and bound to a GPU and a workspace."""
 
     def __init__(
-        self, plan: KernelPlan, gpu: Gpu, status: Status, workspace: Workspace | None, timeout: float
+        self,
+        plan: KernelPlan,
+        gpu: Gpu,
+        status: Status,
+        workspace: Workspace | None,
+        timeout: float,
     ) -> None:
         self.plan = plan
         self._steps = [
-            _bind(step, gpu) if isinstance(step, KernelLaunch) else _ignore_values(step)
+            bind(step, gpu) if isinstance(step, KernelLaunch) else _ignore_values(step)
             for step in sm90.steps(plan, status, workspace, timeout)
         ]
         self._copies = any(matrix and matrix.copied for matrix in vars(plan.matrices).values())
@@ -88,7 +93,7 @@ def _ignore_values(step: Callable[[int], None]) -> Callable[[_Values, int], None
     return lambda _, stream: step(stream)
 
 
-def _bind(launch: KernelLaunch, gpu: Gpu) -> Callable[[_Values, int], None]:
+def bind(launch: KernelLaunch, gpu: Gpu) -> Callable[[_Values, int], None]:
     launcher = gpu.launcher(launch.source, launch.geometry)
     packed = pack(launch.arguments)
     size, fixed = len(packed.data), bytearray(packed.data + bytes(8))

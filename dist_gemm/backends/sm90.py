@@ -36,12 +36,14 @@ def steps(
             "order": Order.of(plan.problem, tiling).struct,
             "k_steps": k_steps,
             "k_steps_per_block": ceil_div(k_steps, tiling.split),
-            "tickets": Wide(workspace.bases[workspace.rank] + TILE_TICKETS_OFFSET if workspace else 0),
+            "tickets": Wide(
+                workspace.bases[workspace.rank] + TILE_TICKETS_OFFSET if workspace else 0
+            ),
         },
         "alpha_on_device": Pointer("alpha_on_device"),
         "status": Wide(ctypes.addressof(status)),
         "alpha": Number("alpha"),
-        "overlap_next_grid": tiling.overlap and (workspace is None or workspace.overlap_next_grid),
+        "overlap_next_grid": workspace is None or workspace.overlap_next_grid,
     }
     fields = vars(config) | {"m_k_major": bool(m.tma_strides), "n_k_major": bool(n.tma_strides)}
     constants = "".join(f"  static constexpr auto {k} = {cpp(v)};\n" for k, v in fields.items())

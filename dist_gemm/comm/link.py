@@ -5,9 +5,11 @@ import sys
 
 import torch
 
+from dist_gemm import settings
 from dist_gemm.backends import cuda
 from dist_gemm.backends.faults import raise_group_fault
 from dist_gemm.comm import memory, topology
+from dist_gemm.comm.census import shared_capacity
 from dist_gemm.comm.group import Group, all_groups
 from dist_gemm.comm.watchdog import Watchdog
 from dist_gemm.comm.workspace import Room, Workspace
@@ -45,6 +47,9 @@ class Link:
             self._watchdog = Watchdog(group, self.gpu, self.status)
         if cut_off := self._allocate(Room()):
             self.obstacle = f"{group.name_ranks(cut_off)} cannot address the other ranks' memory"
+        elif self.workspace and topology.share_one_gpu_under_mps(places):
+            timeout = settings.current().timeout
+            self.capacity = shared_capacity(group, self.gpu, self.workspace, self.capacity, timeout)
         atexit.unregister(_drain_at_exit)
         atexit.register(_drain_at_exit)
 

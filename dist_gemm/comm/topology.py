@@ -21,6 +21,7 @@ class Place(NamedTuple):
     gpu: str = ""
     unreachable_gpus: tuple[str, ...] = ()
     nvshmem: str = ""
+    under_mps: bool = False
 
     @staticmethod
     def here(group: Group, device: torch.device) -> "Place":
@@ -34,6 +35,7 @@ class Place(NamedTuple):
             _uuid(device.index),
             tuple(map(_uuid, unreachable)),
             memory.nvshmem_state(group),
+            cuda.gpu(device.index).under_mps,
         )
 
 
@@ -57,6 +59,10 @@ def obstacle(group: Group, places: list[Place]) -> str | None:
         if cut_off := [r for r, other in enumerate(places) if other.gpu in place.unreachable_gpus]:
             return f"{group.name_ranks([rank])} has no peer access to {group.name_ranks(cut_off)}"
     return None
+
+
+def share_one_gpu_under_mps(places: list[Place]) -> bool:
+    return len({place.gpu for place in places}) == 1 and all(place.under_mps for place in places)
 
 
 def gpu_shares(group: Group, places: list[Place]) -> int:

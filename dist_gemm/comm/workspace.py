@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dist_gemm.backends.gpu import Status
+from dist_gemm.backends.gpu import Geometry, KernelLaunch, Status
 from dist_gemm.jit.arguments import Struct, Wide
 from dist_gemm.matrices import round_up
 from dist_gemm.shards import Shards
@@ -56,6 +56,15 @@ class Workspace:
     barrier: Callable[[int], None] | None = None  # NVSHMEM's, on a stream, where it can run
     overlap_next_grid: bool = True  # False where a grid that started early could starve a peer
     captured: bool = False  # a CUDA graph points at it
+
+    def arrival(self, timeout: float, wait: bool) -> KernelLaunch:
+        """Counts this rank into a barrier. With `wait`, it is the barrier."""
+        arguments: Struct = {
+            "workspace": self.struct(timeout),
+            "peers": len(self.bases),
+            "wait": wait,
+        }
+        return KernelLaunch.of("barrier", "BarrierKernel", Geometry(1, 32), arguments)
 
     def struct(self, timeout: float) -> Struct:
         return {

@@ -7,6 +7,8 @@ from dist_gemm.jit.source import template
 from dist_gemm.matrices import Matrices, Matrix
 from dist_gemm.tiles import TileConfig
 
+_STAGING_BYTES = 32 << 10
+
 
 def epilogue_type(matrices: Matrices, starts_aligned: bool = True) -> str:
     tensors = matrices.out, matrices.bias, matrices.residual
@@ -21,11 +23,13 @@ def epilogue_params(matrices: Matrices) -> Struct:
 def staged_box(
     config: TileConfig, dtype: torch.dtype, transposed: bool
 ) -> tuple[int, int, int] | None:
-    """The TMA box of one staged piece; None if the tile is not whole pieces."""
+    """The box of one TMA store; None if the tile is not whole lines."""
     line_length = 128 // dtype.itemsize
-    if config.swap_ab != transposed:
-        return line_length, min(config.tile_n & -config.tile_n, line_length), 1
-    return None if config.tile_n % line_length else (line_length, 64, 1)
+    if config.swap_ab == transposed:
+        return None if config.tile_n % line_length else (line_length, 64, 1)
+    most_lines = _STAGING_BYTES // dtype.itemsize // config.tile_m
+    lines = max(n for n in range(8, most_lines + 1, 8) if config.tile_n % n == 0)
+    return line_length, lines if lines % 64 else 64, 1
 
 
 def _view(name: str, matrix: Matrix | None) -> Struct:

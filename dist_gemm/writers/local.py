@@ -36,9 +36,10 @@ class StandardOutputWriter(OutputWriter):
         box = staged_box(site.tiling.config, lines.dtype, transposed)
         assert box and lines.tma_strides
         return {
-            "out": TensorMap(Pointer("out"), lines.dtype, lines.shape[::-1], lines.tma_strides, box),
+            "out": TensorMap(
+                Pointer("out"), lines.dtype, lines.shape[::-1], lines.tma_strides, box
+            ),
             "epilogue": _fragment_epilogue(site),
-            "eviction": site.tiling.evictions[2],
         }
 
 

@@ -7,8 +7,8 @@ import torch
 
 from dist_gemm.backends.gpu import Geometry, KernelLaunch
 from dist_gemm.comm.group import resolve
-from dist_gemm.jit.arguments import Struct, TensorMap, Wide, divisor, pack
-from dist_gemm.jit.source import instantiate, template
+from dist_gemm.jit.arguments import Struct, TensorMap, Wide, divisor
+from dist_gemm.jit.source import template
 from dist_gemm.matrices import Matrices, ceil_div
 from dist_gemm.order import Order
 from dist_gemm.problem import Problem
@@ -74,9 +74,10 @@ class ReduceScatterWriter(OutputWriter):
         extents = shards.slot_cols, shards.slot_rows, 2
         strides = shards.slot_cols * wire.itemsize, workspace.room.inbox
         return {
-            "slots": [TensorMap(base + slot, wire, extents, strides, box) for base in workspace.bases],
+            "slots": [
+                TensorMap(base + slot, wire, extents, strides, box) for base in workspace.bases
+            ],
             "reduction": self._reduction(site),
-            "eviction": site.tiling.evictions[2],
         }
 
     def steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
@@ -84,17 +85,12 @@ class ReduceScatterWriter(OutputWriter):
             return [gemm]
         workspace = site.workspace
         assert workspace
-        arrival: Struct = {
-            "workspace": workspace.struct(site.timeout),
-            "peers": len(workspace.bases),
-            "wait": workspace.barrier is None,
-        }
-        barrier: list[Step] = [_small_kernel("barrier", "BarrierKernel", Geometry(1, 32), arrival)]
+        barrier: list[Step] = [workspace.arrival(site.timeout, wait=workspace.barrier is None)]
         if workspace.barrier:
             barrier.append(workspace.barrier)
         kernel_type = template("ReduceKernel", *_types(site))
         geometry = Geometry(gemm.geometry.blocks, _REDUCE_THREADS)
-        reduce = _small_kernel("reduce", kernel_type, geometry, self._reduction(site))
+        reduce = KernelLaunch.of("barrier", kernel_type, geometry, self._reduction(site))
         return [*barrier, gemm, *barrier, reduce]
 
     def _reduction(self, site: Site) -> Struct:
@@ -129,9 +125,3 @@ def _types(site: Site) -> tuple[object, ...]:
     starts_aligned = not problem.scatters_columns or Shards.of(problem).run % 8 == 0
     epilogue = epilogue_type(site.matrices, starts_aligned)
     return problem.scatter.world_size, problem.scatter.wire_dtype, epilogue
-
-
-def _small_kernel(name: str, kernel_type: str, geometry: Geometry, arguments: Struct) -> Step:
-    size = len(pack(arguments).data)
-    source = instantiate(f"dist_gemm_{name}", kernel_type, ["scatter/barrier.cuh"], size)
-    return KernelLaunch(source, geometry, arguments)

@@ -163,7 +163,7 @@ void tma_multicast(void* target, const TensorMap* map, int x, int y, int z, Mbar
   load(lane, begin_copy(lane, map, x, y, z, target), barrier, blocks);
 }
 
-void tma_store(const TensorMap* map, int x, int y, int z, const void* source, u64) {
+void tma_store(const TensorMap* map, int x, int y, int z, const void* source) {
   Lane& lane = enter();
   Block& block = block_of(lane);
   if (x < 0 || y < 0 || z < 0)

@@ -116,7 +116,7 @@ void tma_load(void* target, const TensorMap* map, int x, int y, int z, Mbarrier*
               u64 policy);
 void tma_multicast(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
                    u16 blocks, u64 policy);
-void tma_store(const TensorMap* map, int x, int y, int z, const void* source, u64 policy);
+void tma_store(const TensorMap* map, int x, int y, int z, const void* source);
 void commit_stores();
 template <int Pending> DG_DEVICE void wait_until_stores_read() {
   model::wait_for_stores(Pending, false);
