@@ -1,0 +1,1 @@
+"""Lambdas: traced into programs, which become C++ or run as torch operations."""
