@@ -33,6 +33,8 @@ template <class OutType, class Bias, class Residual, bool Aligned> struct Epilog
   static constexpr bool aligned = Aligned;
   static constexpr bool adds = View<Bias>::present || View<Residual>::present;
   static constexpr int residual_bytes = View<Residual>::present ? sizeof(Residual) : 0;
+  static constexpr int lambda_instructions = 0;  // these two: see EpilogueWithLambdas
+  static constexpr bool stores_itself = false;
 
   View<Out> out;
   View<Bias> bias;

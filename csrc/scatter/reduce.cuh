@@ -52,7 +52,12 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
   static constexpr int wire_loads = width * sizeof(Wire) / 16;
   static constexpr int step_loads = Peers * wire_loads + Epilogue::residual_bytes / 2;
   // The steps whose loads are in flight together: latency is all that limits a reducing warp.
-  static constexpr int burst = step_loads <= 2 ? 8 : step_loads <= 4 ? 4 : step_loads <= 8 ? 2 : 1;
+  static constexpr int most_steps =
+      step_loads <= 2 ? 8 : step_loads <= 4 ? 4 : step_loads <= 8 ? 2 : 1;
+  // Each step has a copy of the lambdas.
+  static constexpr int lambda_length = Epilogue::lambda_instructions;
+  static constexpr int burst =
+      smaller(most_steps, lambda_length == 0 ? 8 : lambda_length <= 24 ? 4 : 1);
   static constexpr int burst_rows = burst * step_rows;
 
   struct Step {
@@ -109,7 +114,10 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
       DG_UNROLL
       for (int s = 0; s < burst; ++s) {
         const int local_row = ptx::from_lane(placed, s * step_rows + lane / 8);
-        if (own_steps >> s * step_rows & 1) finish(steps[s], bias, local_row, col, sound);
+        if (own_steps >> s * step_rows & 1) {
+          const int own_row = shards.flat_row({cell.batch, row + s * step_rows + lane / 8, 0});
+          finish(steps[s], bias, own_row, local_row, col, sound);
+        }
       }
       if (discard) {
         ptx::sync_warp();
@@ -133,7 +141,7 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
   }
 
   DG_DEVICE void finish(const Step& step, const typename Epilogue::template BiasRun<width>& bias,
-                        int local_row, int col, bool sound) const {
+                        int row, int local_row, int col, bool sound) const {
     float sum[width];
     DG_UNROLL
     for (int i = 0; i < width; ++i) {
@@ -148,16 +156,30 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
     const float nan = ptx::float_of(0x7fffffff);
     if constexpr (Epilogue::aligned) {
       epilogue.apply(sum, bias, step.residual);
+      if constexpr (lambda_length > 0) {
+        DG_UNROLL
+        for (int i = 0; i < width; ++i) {
+          sum[i] = epilogue.apply_lambdas(sum[i], row, col + i, place(local_row, col + i), sound);
+        }
+      }
       DG_UNROLL
       for (int i = 0; i < width; ++i) sum[i] = sound ? sum[i] : nan;
-      epilogue.template store<width>(sum, place(local_row, col));
+      if constexpr (!Epilogue::stores_itself) {
+        epilogue.template store<width>(sum, place(local_row, col));
+      }
     } else {
       const Shards& shards = exchange.shards;
       DG_UNROLL
       for (int i = 0; i < width; ++i) {
         if (col + i < shards.first_col(rank()) || col + i >= shards.end_col(rank())) continue;
         const Tile at = place(local_row, col + i);
-        epilogue.store(sound ? epilogue.apply(sum[i], at, col + i) : nan, at);
+        if constexpr (lambda_length > 0) {
+          const float value =
+              epilogue.apply_lambdas(epilogue.apply(sum[i], at, col + i), row, col + i, at, sound);
+          if constexpr (!Epilogue::stores_itself) epilogue.store(value, at);
+        } else {
+          epilogue.store(sound ? epilogue.apply(sum[i], at, col + i) : nan, at);
+        }
       }
     }
   }

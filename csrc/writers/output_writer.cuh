@@ -29,6 +29,8 @@ struct OutputWriter {
   DG_DEVICE void begin_tile(const Tile&) {}
   DG_DEVICE void between_steps() {}
   DG_DEVICE void finish() {}
+  // Before work on a finished tile that needs all the registers it can get.
+  DG_DEVICE void free_registers() {}
 
   // The whole life of the block's spare warps 0, 1 and 2, which may wait without stalling a tile.
   static constexpr int helper_warps = 3;

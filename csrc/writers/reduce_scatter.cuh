@@ -31,6 +31,7 @@ class ReduceScatterWriter : public OutputWriter {
       : params(params), staging(shared, waiter, warp), call(params.reduction.exchange.workspace) {}
 
   DG_DEVICE void between_steps() { staging.template drain<false>(); }
+  DG_DEVICE void free_registers() { staging.hold_nothing(); }
 
   DG_DEVICE void write_batched(const Tile& tile, Fragment<Config>& fragment, float alpha) {
     fragment.scale(alpha);

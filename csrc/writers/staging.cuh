@@ -80,6 +80,11 @@ template <class Config, class T, bool Transposed> struct Staging {
       }
     }
 
+    DG_DEVICE void hold_nothing() {
+      drain<true>();
+      next_held = held_chunks;  // so that the compiler knows it too
+    }
+
     DG_DEVICE void close() {
       drain<true>();
       ring.wait_emptied();

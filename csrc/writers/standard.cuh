@@ -24,6 +24,7 @@ class StandardOutputWriter : public OutputWriter {
 
   DG_DEVICE void begin_tile(const Tile& tile) { params.epilogue.prefetch(tile, warp); }
   DG_DEVICE void between_steps() { staging.template drain<false>(); }
+  DG_DEVICE void free_registers() { staging.hold_nothing(); }
   DG_DEVICE void finish() { staging.close(); }
 
   DG_DEVICE void write_batched(const Tile& tile, Fragment<Config>& fragment, float alpha) {

@@ -1,0 +1,140 @@
+// Gives any writer lambdas: it finishes a tile's values, then hands the tile on to `Inner`.
+#pragma once
+
+#include <lambdas/addends.cuh>
+#include <lambdas/lambda.cuh>
+#include <pipeline.cuh>
+#include <writers/output_writer.cuh>
+
+namespace dg {
+
+// The `Inner` of a `store` lambda, which leaves nothing to write.
+struct NoWriter : OutputWriter {
+  struct Params {
+    u64 unused;
+  };
+
+  DG_DEVICE NoWriter(const Params&, Shared&, Waiter&, int) {}
+  template <class Values> DG_DEVICE void write_batched(const Tile&, Values&, float) {}
+};
+
+// The order is alpha, `First`, the addends of `Epilogue`, `Last`, `Store`.
+//
+// With `InTurns`, the second warp group starts its lambdas when the first is through. Where they
+// are bound by arithmetic, together they would take no less time, and this way the first feeds the
+// tensor cores from the loaded stages while the second works.
+template <class Config, class Inner, class Walk, class Epilogue, class First, class Last,
+          class Store, bool InTurns>
+class WithLambdas : public OutputWriter {
+ public:
+  static constexpr bool needs_sync = Inner::needs_sync;
+  static constexpr int num_peers = Inner::num_peers;
+  static constexpr int helper_registers = Inner::helper_registers;
+
+  struct Params {
+    typename Inner::Params inner;
+    FragmentEpilogue<Config, Epilogue> addends;
+    First first;
+    Last last;
+    Store store;
+  };
+
+  struct Shared : Inner::Shared {
+    typename Walk::Shared walk;
+    RingBarriers<1> turn;  // the first warp group fills it and the second empties it
+
+    DG_DEVICE void init() {
+      Inner::Shared::init();
+      turn.init(4, 4);
+    }
+  };
+
+  DG_DEVICE WithLambdas(const Params& params, Shared& shared, Waiter& waiter, int warp)
+      : params(params), shared(shared), inner(params.inner, shared, waiter, warp),
+        turn(shared.turn, waiter), warp(warp) {}
+
+  DG_DEVICE void begin_tile(const Tile& tile) {
+    params.addends.prefetch(tile, warp);
+    inner.begin_tile(tile);
+  }
+  DG_DEVICE void between_steps() { inner.between_steps(); }
+  DG_DEVICE void finish() { inner.finish(); }
+
+  DG_DEVICE void write_batched(const Tile& tile, Fragment<Config>& fragment, float alpha) {
+    inner.free_registers();
+    fragment.scale(alpha);
+    if constexpr (First::instructions > 0) {
+      const auto first = [&](float v, const Place& at, bool) { return params.first(v, at); };
+      walk<First::instructions>(tile, fragment, [](int) {}, first);
+    }
+    if constexpr (StreamedAddends<Config, Epilogue>::possible) {
+      StreamedAddends<Config, Epilogue> addends(params.addends, tile, fragment);
+      conclude(tile, fragment, [&](int piece) { addends.add(piece); });
+    } else {
+      params.addends.apply(tile, fragment, 1.0f);
+      conclude(tile, fragment, [](int) {});
+    }
+    ptx::sync_warp();  // `out` may be the residual, which other lanes have read
+    inner.write_batched(tile, fragment, 1.0f);
+  }
+
+  DG_DEVICE static void help(const Params& params, Shared& shared, Waiter& waiter, int helper) {
+    Inner::help(params.inner, shared, waiter, helper);
+  }
+
+ private:
+  static constexpr bool in_turns = InTurns && Config::consumer_warps == 8;
+
+  template <class Prepare>
+  DG_DEVICE void conclude(const Tile& tile, Fragment<Config>& fragment, Prepare prepare) {
+    constexpr int instructions = Last::instructions + Store::instructions;
+    if constexpr (instructions == 0) {
+      DG_UNROLL
+      for (int piece = 0; piece < Pieces<Config>::count; ++piece) prepare(piece);
+    } else {
+      if (in_turns && warp >= 4) {
+        turn.wait_filled();
+        pass(turn.emptied());
+      }
+      const auto start = [&](int piece) {
+        // A little early: the second begins with loads and adds, which the first is past.
+        if (in_turns && warp < 4 && piece == Pieces<Config>::count * 3 / 4) {
+          ptx::pin(fragment.value);
+          turn.wait_emptied();
+          pass(turn.filled());
+        }
+        prepare(piece);
+      };
+      walk<instructions>(tile, fragment, start, [&](float value, const Place& at, bool inside) {
+        value = params.last(value, at);
+        if (inside) params.store(value, at);
+        return value;
+      });
+    }
+  }
+
+  DG_DEVICE void pass(Mbarrier* barrier) {
+    ptx::sync_warp();
+    if (ptx::lane_index() == 0) ptx::arrive(barrier);
+    turn.advance();
+  }
+
+  template <int Instructions, class Prepare, class Function>
+  DG_DEVICE void walk(const Tile& tile, Fragment<Config>& fragment, Prepare prepare, Function f) {
+    const Shape& shape = params.addends.shape;
+    const int first_row = tile.batch * shape.rows + tile.row;
+    const auto at_place = [&](float value, int row, int col) {
+      const Place at{first_row + row, tile.col + col, first_row + row, tile.col + col};
+      return f(value, at, tile.row + row < shape.rows && at.col < shape.cols);
+    };
+    Walk::template run<Instructions>(shared.walk, fragment, prepare, at_place);
+  }
+
+  const Params& params;
+  Shared& shared;
+  Inner inner;
+  Ring<1> turn;
+  const int warp;
+};
+
+}  // namespace dg
