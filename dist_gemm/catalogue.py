@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch import Tensor
 
 from dist_gemm import plan
 from dist_gemm.backends import sm90
 from dist_gemm.backends.gpu import KernelLaunch, Status
 from dist_gemm.comm.workspace import Room, Workspace
+from dist_gemm.custom import Lambda, customise
 from dist_gemm.jit.source import KernelSource
 from dist_gemm.problem import Operands, Options, Problem
 from dist_gemm.tiles import CONFIGS, Capacity, TileConfig
@@ -53,10 +55,41 @@ def _representatives() -> Iterator[list[KernelSource]]:
         yield kernels_of(_problem(ranks=ranks), signal, extremes)
     for ranks, out, odd in itertools.product((2, 8), (torch.bfloat16, torch.float32), (0, 1)):
         yield kernels_of(_problem(ranks, adds=True, out=out, odd=bool(odd)), signal, extremes[:1])
+    yield from _with_lambdas(extremes)
+
+
+def _with_lambdas(extremes: tuple[TileConfig, ...]) -> Iterator[list[KernelSource]]:
+    table, target = torch.empty(16, 64, dtype=torch.bfloat16), torch.empty(64, 16)
+
+    def silu(value: Tensor, row: Tensor, col: Tensor) -> Tensor:
+        return torch.nn.functional.silu(value)
+
+    def gated(value: Tensor, row: Tensor, col: Tensor) -> Tensor:
+        return silu(value, row, col) * table[row, col]
+
+    def lengthy(value: Tensor, row: Tensor, col: Tensor) -> Tensor:
+        return value.sin() / value.sqrt() + (row - col) // 3
+
+    def store(value: Tensor, row: Tensor, col: Tensor) -> None:
+        target[col, row] = value
+
+    staged = StandardOutputWriter(register_based_epilogue=False)
+    yield kernels_of(_problem(adds=True, lambdas=(None, silu, None)), None, extremes)
+    yield kernels_of(_problem(lambdas=(None, gated, None)), None, extremes[:1])
+    yield kernels_of(_problem(lambdas=(None, lengthy, None)), None, extremes[:1])
+    yield kernels_of(_problem(lambdas=(None, gated, None)), staged, extremes[:1])
+    yield kernels_of(_problem(lambdas=(None, None, store)), None, extremes[:1])
+    for sync, lambdas in ("signal", (silu, silu, None)), ("barrier", (None, gated, store)):
+        problem = _problem(2, adds=True, lambdas=lambdas)
+        yield kernels_of(problem, ReduceScatterWriter(sync=sync), extremes[:1])
 
 
 def _problem(
-    ranks: int = 1, adds: bool = False, out: torch.dtype = torch.bfloat16, odd: bool = False
+    ranks: int = 1,
+    adds: bool = False,
+    out: torch.dtype = torch.bfloat16,
+    odd: bool = False,
+    lambdas: tuple[Lambda, Lambda, Lambda] = (None, None, None),
 ) -> Problem:
     """With `odd`: fp16, neither factor contiguous along K, and a transposed result."""
     m, n, k = 16, 64, 512
@@ -67,4 +100,6 @@ def _problem(
     if odd:
         a, b, result = a.t().contiguous().t(), b.contiguous(), result.t().contiguous().t()
     bias, residual = (torch.empty(n, dtype=out), result) if adds else (None, None)
-    return describe(Operands(a, b, 1.0, bias, residual, result), Options(), 0, ranks)
+    operands = Operands(a, b, 1.0, bias, residual, None if lambdas[2] else result)
+    operands, options, _ = customise(operands, Options(), None, lambdas)
+    return describe(operands, Options(*options), 0, ranks)

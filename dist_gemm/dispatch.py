@@ -18,8 +18,9 @@ from dist_gemm.plan import Plan
 from dist_gemm.problem import FLOAT_DTYPES, Operands, Options, Problem
 from dist_gemm.validate import check_call, describe
 from dist_gemm.writers import OutputWriter, ReduceScatterWriter
+from dist_gemm.writers.external import ExternalWriter
 
-Call = Callable[[Operands], torch.Tensor]
+Call = Callable[[Operands], torch.Tensor | None]
 
 _MOST_CALLS = 4096  # per group: a server sees every M
 _local_calls: dict[Any, Any] = {}
@@ -28,11 +29,11 @@ _explained: set[str] = set()
 
 def run(
     operands: Operands, options: tuple[Any, ...], group: Group | None, writer: OutputWriter | None
-) -> torch.Tensor:
+) -> Any:
     """`options` are the fields of an Options."""
     if torch._C._is_any_autocast_enabled():
         operands = autocast(operands)
-    a, b, alpha, bias, residual, out = operands
+    a, b, alpha, bias, residual, out, _ = operands
     calls, current = _local_calls if group is None else group.calls, settings.current()
     try:
         key = (
@@ -64,6 +65,8 @@ def run(
     result = call(operands)
     if out is not None:
         torch.autograd.graph.increment_version(out)
+    elif result is None and operands.captures and (store := operands.captures.store):
+        torch.autograd.graph.increment_version([store.tensors[i] for i in store.program.written])
     return result
 
 
@@ -120,6 +123,10 @@ def _prepare(problem: Problem, group: Group | None, writer: OutputWriter | None)
     if chosen.backend == "portable":
         if current.backend == "kernel":
             raise RuntimeError(f"backend is 'kernel', but the kernels cannot run: {chosen.reason}")
+        if isinstance(writer, ExternalWriter) and not writer.is_portable:
+            raise NotImplementedError(
+                f"{writer.name} has no write(), so it needs the kernels, but {chosen.reason}"
+            )
         if wants_kernel and chosen.reason not in _explained:
             _explained.add(chosen.reason)
             warnings.warn(f"dist_gemm uses its portable backend: {chosen.reason}", stacklevel=4)
@@ -131,12 +138,12 @@ def _prepare(problem: Problem, group: Group | None, writer: OutputWriter | None)
     return LocalCall(chosen.kernel, current)
 
 
-def _empty_result(problem: Problem, group: Group | None, operands: Operands) -> torch.Tensor:
+def _empty_result(problem: Problem, group: Group | None, operands: Operands) -> torch.Tensor | None:
     if group and problem.scatter:
         group.link.check()
         if settings.current().check:
             group.agree(problem.agreed_fields())
-    if operands.out is not None:
+    if operands.out is not None or not problem.has_result:
         return operands.out
     return torch.empty(problem.result_shape, dtype=problem.out_dtype, device=problem.device)
 

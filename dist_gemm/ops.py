@@ -9,6 +9,8 @@ from dist_gemm import dispatch
 from dist_gemm.backends import cuda
 from dist_gemm.backends.faults import raise_local_fault
 from dist_gemm.comm.group import all_groups, resolve
+from dist_gemm.custom import Lambda, customise
+from dist_gemm.epilogue.program import ROLES
 from dist_gemm.plan import Plan
 from dist_gemm.problem import Operands, Options
 from dist_gemm.writers import OutputWriter, ReduceScatterWriter
@@ -19,21 +21,29 @@ def matmul(
     b: torch.Tensor,
     *,
     writer: OutputWriter | None = None,
+    partial_epilogue: Lambda = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     alpha: float | torch.Tensor = 1.0,
     bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
-) -> torch.Tensor:
+    epilogue: Lambda = None,
+    store: Lambda = None,
+) -> Any:
     """`alpha * (a @ b) + bias + residual`, accumulated in fp32 and rounded once.
 
     `a` is [..., K] and `b` is [K, N], or they are [B, M, K] and [B, K, N]. `writer` decides where
-    the tiles go; with None the library picks a local one.
+    the tiles go; with None the library picks a local one. `epilogue(value, row, col)` is applied
+    before the rounding. With `store(value, row, col)`, or a writer of your own, the result is None.
     """
     operands = Operands(a, b, alpha, bias, residual, out)
-    if writer is None:
+    if writer is None and epilogue is None and store is None and partial_epilogue is None:
         return dispatch.run(operands, (out_dtype,), None, None)
-    group, options = _route(writer, out_dtype)
+    group, options = (None, (out_dtype,)) if writer is None else _route(writer, out_dtype)
+    plain = epilogue is None and store is None and partial_epilogue is None
+    if not (plain and writer is not None and writer._built_in):
+        lambdas = partial_epilogue, epilogue, store
+        operands, options, writer = customise(operands, options, writer, lambdas)
     return dispatch.run(operands, options, group, writer)
 
 
@@ -45,20 +55,30 @@ def matmul_reduce_scatter(
     scatter_dim: int = 0,
     reduce_op: str = "sum",
     wire_dtype: torch.dtype | None = None,
+    partial_epilogue: Lambda = None,
     out: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     alpha: float | torch.Tensor = 1.0,
     bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
-) -> torch.Tensor:
+    epilogue: Lambda = None,
+    store: Lambda = None,
+) -> Any:
     """This rank's shard of the sum over `group` of `alpha * (a @ b)`, plus bias and residual.
 
     Each rank's product is rounded to `wire_dtype` (by default the result's), and they are summed in
     fp32 in rank order. Shards along `scatter_dim` follow `shard_range`. `group` is a ProcessGroup
     or a 1-D DeviceMesh; None is the default group.
+
+    The lambdas take (value, row, col): `partial_epilogue` before the sum, `epilogue` after the
+    residual, and `store` in place of a result, which is then None.
     """
     operands = Operands(a, b, alpha, bias, residual, out)
-    options = out_dtype, scatter_dim, reduce_op, wire_dtype
+    options: tuple[Any, ...] = out_dtype, scatter_dim, reduce_op, wire_dtype
+    if epilogue is not None or store is not None or partial_epilogue is not None:
+        operands, options, _ = customise(
+            operands, options, None, (partial_epilogue, epilogue, store)
+        )
     return dispatch.run(operands, options, resolve(group), None)
 
 
@@ -75,7 +95,7 @@ def explain(
     It is printable, and has `.backend` and `.reason`. One rank may call it alone. With no process
     group at all it describes the local product.
     """
-    if unknown := kwargs.keys() - {*Operands._fields, *Options._fields}:
+    if unknown := kwargs.keys() - {*Operands._fields[:-1], *Options._fields[:-1], *ROLES}:
         raise TypeError(f"explain() got an unexpected keyword argument {min(unknown)!r}")
     operands = Operands(a, b, **{k: v for k, v in kwargs.items() if k in Operands._fields})
     options = Options(**{k: v for k, v in kwargs.items() if k in Options._fields})
@@ -84,7 +104,8 @@ def explain(
         options = Options(*routed)
     else:
         ranks = resolve(group) if group is not None or dist.is_initialized() else None
-    problem = dispatch.problem_of(dispatch.autocast(operands), options, ranks)
+    operands, fields, writer = customise(operands, options, writer, [*map(kwargs.get, ROLES)])
+    problem = dispatch.problem_of(dispatch.autocast(operands), Options(*fields), ranks)
     return dispatch.make_plan(problem, ranks, writer)
 
 

@@ -72,11 +72,11 @@ def candidates(
 ) -> Iterator[KernelPlan]:
     """Every way to run the problem. With no writer, each has the local one that suits it."""
     size, matrices = size_of(problem), Matrices.of(problem)
-    if writer is not None:
-        matrices = writer.adapt(matrices)
+    if writer is not None and problem.has_result:
+        matrices = writer._adapt(matrices)
     for config in configs:
         chosen = writer or _local_writer(problem, matrices, config)
-        if _loads(config, matrices) and chosen.accepts(problem, matrices, config):
+        if _loads(config, matrices) and chosen._accepts(problem, matrices, config):
             for tiling in _tilings(problem, size, config, capacity):
                 yield KernelPlan(problem, matrices, chosen, tiling)
 
@@ -90,7 +90,7 @@ _STANDARD, _FROM_REGISTERS = StandardOutputWriter(), RegisterToGMemWriter()
 
 def _local_writer(problem: Problem, matrices: Matrices, config: TileConfig) -> OutputWriter:
     """Staging pays for itself once a thread has more than a few values to store."""
-    staged = config.tile_n > 32 and _STANDARD.accepts(problem, matrices, config)
+    staged = config.tile_n > 32 and _STANDARD._accepts(problem, matrices, config)
     return _STANDARD if staged else _FROM_REGISTERS
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from dist_gemm.epilogue.program import Captures, Lambdas
+
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -18,6 +20,7 @@ class Operands(NamedTuple):
     bias: torch.Tensor | None = None
     residual: torch.Tensor | None = None
     out: torch.Tensor | None = None
+    captures: Captures | None = None
 
 
 class Options(NamedTuple):
@@ -27,6 +30,7 @@ class Options(NamedTuple):
     scatter_dim: int = 0
     reduce_op: str = "sum"
     wire_dtype: torch.dtype | None = None
+    lambdas: Lambdas | None = None
 
 
 class Layout(NamedTuple):
@@ -64,6 +68,11 @@ class Problem:
     out: Layout | None
     out_dtype: torch.dtype
     scatter: Scatter | None  # None for a local product, and for a group of one
+    lambdas: Lambdas | None = None
+
+    @property
+    def has_result(self) -> bool:
+        return self.lambdas is None or self.lambdas.has_result
 
     @property
     def batches(self) -> int:

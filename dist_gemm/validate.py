@@ -14,7 +14,7 @@ _UNWRAP = {"DTensor": "its .to_local()", "AsyncCollectiveTensor": "its .wait()"}
 
 def describe(operands: Operands, options: Options, rank: int = 0, world_size: int = 1) -> Problem:
     """The Problem of a call. Makes every check that holds for all calls with these layouts."""
-    a, b, alpha, bias, residual, out = operands
+    a, b, alpha, bias, residual, out, _ = operands
     _check_tensor("a", a, a)
     _check_tensor("b", b, a)
     for name, tensor in ("bias", bias), ("residual", residual), ("out", out):
@@ -33,6 +33,7 @@ def describe(operands: Operands, options: Options, rank: int = 0, world_size: in
         out=None if out is None else Layout.of(out),
         out_dtype=out_dtype,
         scatter=scatter if world_size > 1 else None,
+        lambdas=options.lambdas,
     )
     _check_shape("bias", bias, (problem.n,), "one value for each of b's columns")
     meaning = "that of the product"
@@ -53,7 +54,7 @@ def describe(operands: Operands, options: Options, rank: int = 0, world_size: in
 
 def check_call(operands: Operands) -> None:
     """The checks that depend on the tensors themselves. `describe` must have passed."""
-    a, b, alpha, bias, residual, out = operands
+    a, b, alpha, bias, residual, out, _ = operands
     if (
         a.requires_grad
         or b.requires_grad
@@ -81,7 +82,7 @@ def check_call(operands: Operands) -> None:
 
 
 def _check_tensor(name: str, tensor: object, a: torch.Tensor) -> None:
-    _check_plain(name, tensor)
+    check_plain(name, tensor)
     assert isinstance(tensor, torch.Tensor)
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must have dtype {_FLOATS}, got {tensor.dtype}")
@@ -89,7 +90,7 @@ def _check_tensor(name: str, tensor: object, a: torch.Tensor) -> None:
         raise ValueError(f"{name} must be on a's device, {a.device}, but is on {tensor.device}")
 
 
-def _check_plain(name: str, tensor: object) -> None:
+def check_plain(name: str, tensor: object) -> None:
     """Only a tensor with an address and strides of its own can go to a kernel."""
     kind = type(tensor)
     if not isinstance(tensor, torch.Tensor):
@@ -126,7 +127,7 @@ def _check_alpha(alpha: object, device: torch.device) -> None:
                 f"alpha must be a float or a one-element tensor, got {type(alpha).__name__}"
             )
         return
-    _check_plain("alpha", alpha)
+    check_plain("alpha", alpha)
     if alpha.numel() != 1:
         raise ValueError(f"alpha must have one element, got shape {list(alpha.shape)}")
     if alpha.is_complex() or alpha.dtype == torch.bool:

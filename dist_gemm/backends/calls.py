@@ -25,7 +25,7 @@ class LocalCall:
         self._status = gpu.status
         self._kernel = KernelCall(plan, gpu, gpu.status, None, settings.timeout)
 
-    def __call__(self, operands: Operands) -> torch.Tensor:
+    def __call__(self, operands: Operands) -> torch.Tensor | None:
         if _C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
                 return self(operands)
@@ -38,14 +38,14 @@ class CollectiveCall:
     def __init__(self, plan: KernelPlan, link: Link, settings: Settings) -> None:
         assert isinstance(plan.writer, ReduceScatterWriter)
         self._plan, self._link, self._settings = plan, link, settings
-        self._fields = plan.writer.agreed_fields(plan.problem)
+        self._fields = plan.writer._agreed_fields(plan.problem)
         self._index = link.device.index
         self._order = call_order(self._index)
         self._bound: tuple[Workspace, KernelCall] | None = None
         if plan.writer.sync == "barrier":
             link.watch_barriers()
 
-    def __call__(self, operands: Operands) -> torch.Tensor:
+    def __call__(self, operands: Operands) -> torch.Tensor | None:
         if _C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
                 return self(operands)

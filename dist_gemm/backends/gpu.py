@@ -31,11 +31,13 @@ class KernelLaunch:
     arguments: Struct
 
     @staticmethod
-    def of(header: str, kernel_type: str, geometry: Geometry, arguments: Struct) -> "KernelLaunch":
+    def of(
+        header: str, kernel_type: str, geometry: Geometry, arguments: Struct, preamble: str = ""
+    ) -> "KernelLaunch":
         """Of one of the small kernels in csrc/scatter/."""
         name = "dist_gemm_" + kernel_type.partition("Kernel")[0].lower()
         size = len(pack(arguments).data)
-        source = instantiate(name, kernel_type, [f"scatter/{header}.cuh"], size)
+        source = instantiate(name, kernel_type, [f"scatter/{header}.cuh"], size, preamble)
         return KernelLaunch(source, geometry, arguments)
 
 

@@ -9,14 +9,15 @@ import torch
 from dist_gemm.backends import sm90
 from dist_gemm.backends.gpu import Gpu, KernelLaunch, Status
 from dist_gemm.comm.workspace import Workspace
-from dist_gemm.jit.arguments import Number, Pointer, TensorMap, pack
+from dist_gemm.epilogue.program import ROLES
+from dist_gemm.jit.arguments import Captured, Number, Pointer, TensorMap, pack
 from dist_gemm.matrices import Matrix
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Operands
 
 # What fills a launch's holes, in the order of a call's `values`.
-_NAMES = ("a", "b", "out", "bias", "residual", "alpha_on_device", "alpha")
-_Values = tuple[int | float, ...]
+_NAMES = ("a", "b", "out", "bias", "residual", "alpha_on_device", "alpha", *ROLES, "writer")
+_Values = tuple[float | bytes, ...]
 _REMEMBERED = 1024  # sets of addresses per launch: a model has one for each of its layers
 
 
@@ -41,19 +42,24 @@ class KernelCall:
         self._new_result = functools.partial(
             torch.empty, problem.result_shape, dtype=problem.out_dtype, device=problem.device
         )
+        if not problem.has_result:
+            self._new_result = functools.partial(torch.empty, 0, device=problem.device)
+        self._is_direct = problem.has_result and not self._copies
 
-    def __call__(self, operands: Operands, stream: int) -> torch.Tensor:
+    def __call__(self, operands: Operands, stream: int) -> torch.Tensor | None:
         result = self._new_result() if operands.out is None else operands.out
-        if not self._copies and type(operands.alpha) is float:
+        if self._is_direct and type(operands.alpha) is float:
             self.launch(operands, result, stream)
             return result
         operands, target = self.stand_ins(operands, result)
         self.launch(operands, target, stream)
+        if not self.plan.problem.has_result:
+            return None
         return result if target is result else result.copy_(target.reshape(result.shape))
 
     def stand_ins(self, operands: Operands, result: torch.Tensor) -> tuple[Operands, torch.Tensor]:
         """The operands and the result, with buffers for those that the kernel cannot reach."""
-        matrices, (a, b, alpha, bias, residual, out) = self.plan.matrices, operands
+        matrices, (a, b, alpha, bias, residual, out, captures) = self.plan.matrices, operands
         if matrices.a.copied:
             a = _copy(a, matrices.a)
         if matrices.b.copied:
@@ -65,11 +71,11 @@ class KernelCall:
         else:
             alpha = float(alpha)
         target = matrices.out.allocate(a.device) if matrices.out.copied else result
-        return Operands(a, b, alpha, bias, residual, out), target
+        return Operands(a, b, alpha, bias, residual, out, captures), target
 
     def launch(self, operands: Operands, target: torch.Tensor, stream: int) -> None:
-        a, b, alpha, bias, residual, _ = operands
-        values = (
+        a, b, alpha, bias, residual, _, captures = operands
+        values: _Values = (
             a.data_ptr(),
             b.data_ptr(),
             target.data_ptr(),
@@ -77,6 +83,8 @@ class KernelCall:
             0 if residual is None else residual.data_ptr(),
             *((0, alpha) if isinstance(alpha, float) else (alpha.data_ptr(), 1.0)),
         )
+        if captures is not None:
+            values += captures.packed
         for step in self._steps:
             step(values, stream)
 
@@ -104,6 +112,8 @@ def bind(launch: KernelLaunch, gpu: Gpu) -> Callable[[_Values, int], None]:
             fillers.append((offset, _NAMES.index(hole.name), _pointer_bytes))
         elif isinstance(hole, Number):
             fillers.append((offset, _NAMES.index(hole.name), _float_bytes))
+        elif isinstance(hole, Captured):
+            fillers.append((offset, _NAMES.index(hole.name), bytes))
         elif isinstance(hole.start, Pointer):
             encoder = encoders.setdefault(hole, _encoder(gpu, hole))
             fillers.append((offset, _NAMES.index(hole.start.name), encoder))

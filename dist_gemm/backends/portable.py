@@ -4,6 +4,7 @@ It sends partial products to their owners and sums them there. A ready-made redu
 would round at every hop, in an order of its own.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,16 +12,19 @@ import torch
 from dist_gemm import settings
 from dist_gemm.comm import collectives
 from dist_gemm.comm.group import Group
+from dist_gemm.epilogue.evaluate import evaluate
+from dist_gemm.epilogue.program import Closure
 from dist_gemm.errors import PeerTimeoutError
 from dist_gemm.problem import Operands, Problem, shard_range
 
 _INVARIANT_ROWS = {"cpu": 64, "cuda": 256}
 
 
-def run(problem: Problem, operands: Operands, group: Group | None) -> torch.Tensor:
+def run(problem: Problem, operands: Operands, group: Group | None) -> torch.Tensor | None:
+    captures = operands.captures
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         if problem.scatter is None:
-            total = _partial(problem, operands)
+            total = _own_partial(problem, operands)
         else:
             assert group is not None
             try:
@@ -28,14 +32,49 @@ def run(problem: Problem, operands: Operands, group: Group | None) -> torch.Tens
             except PeerTimeoutError:
                 if operands.out is not None:
                     operands.out.fill_(torch.nan)
+                if captures and captures.store:
+                    spoiled = torch.full(problem.result_shape, torch.nan, device=problem.device)
+                    _apply(captures.store, spoiled.float(), problem, is_shard=True, sound=False)
                 raise
         if operands.bias is not None:
             total += _own_columns(problem, operands.bias)
         if operands.residual is not None:
             total += operands.residual
+        if captures:
+            for closure in filter(None, (captures.epilogue, captures.store)):
+                total = _apply(closure, total, problem, is_shard=True)
+            if captures.write:
+                captures.write(total)
+            if not problem.has_result:
+                return None
         if operands.out is not None:
             return operands.out.copy_(total)
         return total.to(problem.out_dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def _apply(
+    closure: Closure, values: torch.Tensor, problem: Problem, is_shard: bool, sound: bool = True
+) -> torch.Tensor:
+    """Runs a lambda on the whole product, or on this rank's shard of it."""
+
+    def places(shape: tuple[int, ...]) -> list[torch.Tensor]:
+        rows = torch.arange(math.prod(shape[:-1]), device=values.device).view(*shape[:-1], 1)
+        return [rows, torch.arange(shape[-1], device=values.device)]
+
+    whole, scatter = places(problem.product_shape), problem.scatter
+    if is_shard and scatter:
+        own = shard_range(problem.product_shape[scatter.dim], scatter.rank, scatter.world_size)
+        axis, dim = (1, 0) if problem.scatters_columns else (0, scatter.dim)
+        whole[axis] = whole[axis].narrow(dim, own.start, len(own))
+    return evaluate(closure, [values, *whole, *places(values.shape)], sound)
+
+
+def _own_partial(problem: Problem, operands: Operands) -> torch.Tensor:
+    partial, closure = (
+        _partial(problem, operands),
+        operands.captures and operands.captures.partial_epilogue,
+    )
+    return _apply(closure, partial, problem, is_shard=False) if closure else partial
 
 
 def _own_columns(problem: Problem, bias: torch.Tensor) -> torch.Tensor:
@@ -51,7 +90,7 @@ def _sum_over_ranks(problem: Problem, operands: Operands, group: Group) -> torch
     assert scatter is not None
     group.raise_if_failed()
     collectives.check_carries(group, problem.device)
-    partial = _partial(problem, operands).movedim(scatter.dim, 0)
+    partial = _own_partial(problem, operands).movedim(scatter.dim, 0)
     wire = partial.to(scatter.wire_dtype, memory_format=torch.contiguous_format).contiguous()
     del partial
     # Messages of unequal sizes would abort gloo, and hang NCCL or mix up its rows.

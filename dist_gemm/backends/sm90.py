@@ -12,6 +12,7 @@ from dist_gemm.order import Order
 from dist_gemm.plan import KernelPlan, size_of
 from dist_gemm.tiles import TILE_K
 from dist_gemm.writers.base import Site, Step
+from dist_gemm.writers.lambdas import with_lambdas
 
 _NO_EDGE = 1 << 30
 
@@ -21,7 +22,7 @@ def steps(
 ) -> list[Step]:
     """All that one call puts on the stream."""
     site = Site(plan.problem, plan.matrices, plan.tiling, timeout, workspace)
-    tiling, config, writer = plan.tiling, plan.tiling.config, plan.writer
+    tiling, config, writer = plan.tiling, plan.tiling.config, with_lambdas(plan.writer, plan.problem)
     m_name, n_name = ("b", "a") if config.swap_ab else ("a", "b")
     m, n = getattr(plan.matrices, m_name), getattr(plan.matrices, n_name)
     k_steps = size_of(plan.problem).k_steps
@@ -31,7 +32,7 @@ def steps(
             "n": _operand_maps(n_name, n, config.tile_n, config.cluster_m, tiling.evictions[1]),
             "prefetch_steps": tiling.prefetch_steps,
         },
-        "writer": writer.params(site),
+        "writer": writer._params(site),
         "schedule": {
             "order": Order.of(plan.problem, tiling).struct,
             "k_steps": k_steps,
@@ -47,14 +48,14 @@ def steps(
     }
     fields = vars(config) | {"m_k_major": bool(m.tma_strides), "n_k_major": bool(n.tma_strides)}
     constants = "".join(f"  static constexpr auto {k} = {cpp(v)};\n" for k, v in fields.items())
-    scheduler = "ClaimingScheduler" if writer.needs_sync else "StridingScheduler"
+    scheduler = "ClaimingScheduler" if workspace else "StridingScheduler"
     source = instantiate(
         "dist_gemm_sm90",
-        f"sm90::Gemm<Config, TmaSource<Config>, {scheduler}<Config>, {writer.device_type(site)}>",
-        ["sm90/gemm.cuh", "source.cuh", writer.header],
+        f"sm90::Gemm<Config, TmaSource<Config>, {scheduler}<Config>, {writer._device_type(site)}>",
+        ["sm90/gemm.cuh", "source.cuh", str(writer.header)],
         len(pack(arguments).data),
         f"struct Fields {{\n  using Input = {cpp(m.dtype)};\n{constants}}};\n"
-        "using Config = Derived<Fields>;\n",
+        f"using Config = Derived<Fields>;\n{writer._definitions(site)}",
     )
     geometry = Geometry(
         blocks=tiling.clusters * tiling.cluster_size,
@@ -63,7 +64,7 @@ def steps(
         shared_bytes=config.shared_bytes,
         overlaps_prior_grid=tiling.overlap,
     )
-    return writer.steps(site, KernelLaunch(source, geometry, arguments))
+    return writer._steps(site, KernelLaunch(source, geometry, arguments))
 
 
 def _operand_maps(name: str, factor: Matrix, tile: int, parts: int, eviction: int) -> Struct:

@@ -34,6 +34,14 @@ class Number:
 
 
 @dataclass(frozen=True)
+class Captured:
+    """The call's bytes of that name: a struct of what the user's code needs, aligned to 8."""
+
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
 class TensorMap:
     """A TMA descriptor with a 128-byte swizzle. Triples run from the contiguous dimension out."""
 
@@ -44,7 +52,7 @@ class TensorMap:
     box: tuple[int, int, int]
 
 
-Hole: TypeAlias = Pointer | Number | TensorMap
+Hole: TypeAlias = Pointer | Number | Captured | TensorMap
 Value: TypeAlias = "int | float | Wide | Hole | Mapping[str, Value] | Sequence[Value]"
 Struct: TypeAlias = Mapping[str, Value]
 
@@ -64,6 +72,8 @@ def pack(value: Value) -> Packed:
         return Packed(struct.pack("<f", value), [], 4)
     if isinstance(value, Wide):
         return Packed(struct.pack("<q" if value.value < 0 else "<Q", value.value), [], 8)
+    if isinstance(value, Captured):
+        return Packed(bytes(value.size + -value.size % 8), [(0, value)], 8)
     if isinstance(value, Pointer | Number | TensorMap):
         size, alignment = _SIZE_AND_ALIGNMENT[type(value)]
         return Packed(bytes(size), [(0, value)], alignment)

@@ -1,9 +1,12 @@
 """The output-writer policy: the host half of csrc/writers/output_writer.cuh."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
 
 from dist_gemm.backends.gpu import KernelLaunch
 from dist_gemm.comm.workspace import Workspace
@@ -27,10 +30,15 @@ class Site:
     workspace: Workspace | None  # for a writer that needs_sync
 
 
-class OutputWriter(ABC):
-    """Decides where the kernel's tiles go. Writers that are equal share their kernels and plans."""
+class OutputWriter:
+    """Decides where the kernel's tiles go.
 
-    header: ClassVar[str]  # defines the C++ half
+    A subclass sets `header` to the path of a C++ file that defines a struct of the subclass's name,
+    and overrides `arguments` and `write`. See docs/writers.md.
+    """
+
+    header: ClassVar[str | Path]
+    _built_in: ClassVar[bool] = False  # those that are, and are equal, share kernels and plans
 
     @property
     def needs_sync(self) -> bool:
@@ -42,22 +50,45 @@ class OutputWriter(ABC):
         """How many destinations it has a TMA descriptor for."""
         return 1
 
-    def adapt(self, matrices: Matrices) -> Matrices:
+    def arguments(self) -> Sequence[Any]:
+        """The C++ struct's fields for one call: tensors, ints, floats and lists of them."""
+        return ()
+
+    def write(self, result: torch.Tensor) -> None:
+        """What the C++ half does, for the portable backend. `result` is whole, and fp32."""
+        raise NotImplementedError(f"{type(self).__name__} has no write()")
+
+    @functools.cached_property
+    def _header_file(self) -> tuple[str, str]:
+        """The path and the text of a user's header."""
+        name, header = type(self).__name__, getattr(self, "header", None)
+        if not isinstance(header, str | Path):
+            raise TypeError(f"{name}.header must be the path of a C++ file, got {header!r}")
+        try:
+            return str(Path(header).absolute()), Path(header).read_text(encoding="utf-8")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"{name}.header cannot be read: {error}") from None
+
+    def _adapt(self, matrices: Matrices) -> Matrices:
         """Puts buffers in place of the tensors that it cannot write."""
         return matrices
 
-    def accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
+    def _accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
         """Whether it can write these tiles."""
         return True
 
-    @abstractmethod
-    def device_type(self, site: Site) -> str:
+    def _definitions(self, site: Site) -> str:
+        """C++ that `_device_type` needs and no header has."""
+        return ""
+
+    def _device_type(self, site: Site) -> str:
         """The C++ half, as a type that may name `Config`."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def params(self, site: Site) -> Struct:
+    def _params(self, site: Site) -> Struct:
         """That type's `Params`."""
+        raise NotImplementedError
 
-    def steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
+    def _steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
         """All that one call puts on the stream."""
         return [gemm]

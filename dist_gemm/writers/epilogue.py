@@ -2,9 +2,12 @@
 
 import torch
 
-from dist_gemm.jit.arguments import Pointer, Struct, Wide
+from dist_gemm.epilogue import emit
+from dist_gemm.epilogue.program import Program
+from dist_gemm.jit.arguments import Captured, Pointer, Struct, Value, Wide
 from dist_gemm.jit.source import template
 from dist_gemm.matrices import Matrices, Matrix
+from dist_gemm.problem import Problem
 from dist_gemm.tiles import TileConfig
 
 _STAGING_BYTES = 32 << 10
@@ -20,6 +23,26 @@ def epilogue_params(matrices: Matrices) -> Struct:
     return {name: _view(name, getattr(matrices, name)) for name in ("out", "bias", "residual")}
 
 
+def lambda_type(problem: Problem, role: str | None) -> str:
+    return f"{role}_lambda_type" if _program(problem, role) else "NoLambda"
+
+
+def lambda_params(problem: Problem, role: str | None) -> Value:
+    program = _program(problem, role)
+    return Captured(role, emit.size_of(program)) if role and program else Wide(0)
+
+
+def lambda_definitions(problem: Problem, roles: tuple[str, ...]) -> str:
+    found = [(role, program) for role in roles if (program := _program(problem, role))]
+    structs = "".join(emit.definition(lambda_type(problem, role), each) for role, each in found)
+    return structs and f"#include <lambdas/lambda.cuh>\n{structs}"
+
+
+def check_form(register_based_epilogue: object) -> None:
+    if not isinstance(register_based_epilogue, bool):
+        raise TypeError(f"register_based_epilogue must be a bool, got {register_based_epilogue!r}")
+
+
 def staged_box(
     config: TileConfig, dtype: torch.dtype, transposed: bool
 ) -> tuple[int, int, int] | None:
@@ -30,6 +53,10 @@ def staged_box(
     most_lines = _STAGING_BYTES // dtype.itemsize // config.tile_m
     lines = max(n for n in range(8, most_lines + 1, 8) if config.tile_n % n == 0)
     return line_length, lines if lines % 64 else 64, 1
+
+
+def _program(problem: Problem, role: str | None) -> Program | None:
+    return getattr(problem.lambdas, role) if problem.lambdas and role else None
 
 
 def _view(name: str, matrix: Matrix | None) -> Struct:

@@ -8,30 +8,41 @@ from dist_gemm.matrices import Matrices, Matrix, padded
 from dist_gemm.problem import Problem
 from dist_gemm.tiles import TileConfig
 from dist_gemm.writers.base import OutputWriter, Site
-from dist_gemm.writers.epilogue import epilogue_params, epilogue_type, staged_box
+from dist_gemm.writers.epilogue import check_form, epilogue_params, epilogue_type, staged_box
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StandardOutputWriter(OutputWriter):
-    """Shared memory, then a local TMA store."""
+    """Shared memory, then a local TMA store.
+
+    Without `register_based_epilogue`, lambdas take their values from shared memory.
+    """
 
     header = "writers/standard.cuh"
+    _built_in = True
 
-    def adapt(self, matrices: Matrices) -> Matrices:
+    register_based_epilogue: bool = True
+
+    def __post_init__(self) -> None:
+        check_form(self.register_based_epilogue)
+
+    def _adapt(self, matrices: Matrices) -> Matrices:
         out = matrices.out
         if _storable(out) or _storable(out.transposed):
             return matrices
         return replace(matrices, out=padded(out.shape, out.dtype))
 
-    def accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
+    def _accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
+        if not problem.has_result:
+            return True
         lines, transposed = _lines(matrices.out)
         return _storable(lines) and staged_box(config, lines.dtype, transposed) is not None
 
-    def device_type(self, site: Site) -> str:
+    def _device_type(self, site: Site) -> str:
         _, transposed = _lines(site.matrices.out)
         return template("StandardOutputWriter", "Config", epilogue_type(site.matrices), transposed)
 
-    def params(self, site: Site) -> Struct:
+    def _params(self, site: Site) -> Struct:
         lines, transposed = _lines(site.matrices.out)
         box = staged_box(site.tiling.config, lines.dtype, transposed)
         assert box and lines.tma_strides
@@ -48,11 +59,12 @@ class RegisterToGMemWriter(OutputWriter):
     """Registers straight to memory."""
 
     header = "writers/register_to_gmem.cuh"
+    _built_in = True
 
-    def device_type(self, site: Site) -> str:
+    def _device_type(self, site: Site) -> str:
         return template("RegisterToGMemWriter", "Config", epilogue_type(site.matrices))
 
-    def params(self, site: Site) -> Struct:
+    def _params(self, site: Site) -> Struct:
         return {"epilogue": _fragment_epilogue(site)}
 
 

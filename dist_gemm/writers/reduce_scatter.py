@@ -15,9 +15,18 @@ from dist_gemm.problem import Problem
 from dist_gemm.shards import CELL_COLS, Shards, cell_rows
 from dist_gemm.tiles import TileConfig
 from dist_gemm.writers.base import OutputWriter, Site, Step
-from dist_gemm.writers.epilogue import epilogue_params, epilogue_type, staged_box
+from dist_gemm.writers.epilogue import (
+    check_form,
+    epilogue_params,
+    epilogue_type,
+    lambda_definitions,
+    lambda_params,
+    lambda_type,
+    staged_box,
+)
 
 _REDUCE_THREADS = 512
+_AFTER_SUM = ("epilogue", "store")
 
 
 @dataclass(frozen=True)
@@ -25,20 +34,24 @@ class ReduceScatterWriter(OutputWriter):
     """Each tile to its owner in `group`, which sums them.
 
     `sync` is "signal" (a flag for each cell of a tile, and the sum in the same kernel), "barrier"
-    (barriers around the kernel, and the sum in a second one) or None, which is "signal". The other
+    (barriers around the kernel, and the sum in a second one) or None, which is "signal". Without
+    `register_based_epilogue`, `partial_epilogue` takes its values from shared memory. The other
     arguments are `matmul_reduce_scatter`'s.
     """
 
     header = "writers/reduce_scatter.cuh"
+    _built_in = True
 
     group: object = field(default=None, compare=False, repr=False)
     _: KW_ONLY
     sync: str | None = None
+    register_based_epilogue: bool = field(default=True, repr=False)
     scatter_dim: int = field(default=0, repr=False)
     reduce_op: str = field(default="sum", repr=False)
     wire_dtype: torch.dtype | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        check_form(self.register_based_epilogue)
         if self.sync not in (None, "signal", "barrier"):
             raise ValueError(f"sync must be 'signal', 'barrier' or None, got {self.sync!r}")
         object.__setattr__(self, "sync", self.sync or "signal")
@@ -51,20 +64,23 @@ class ReduceScatterWriter(OutputWriter):
     def num_peers(self) -> int:
         return resolve(self.group).size
 
-    def agreed_fields(self, problem: Problem) -> dict[str, str]:
+    def _agreed_fields(self, problem: Problem) -> dict[str, str]:
         return problem.agreed_fields() | {"sync": str(self.sync)}
 
-    def accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
+    def _accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
         assert problem.scatter
         rows, cols = config.tile
         whole_cells = rows % cell_rows(problem.scatter.world_size) == 0 and cols % CELL_COLS == 0
         one_line = problem.m <= rows == config.cluster_tile[0] and cols % CELL_COLS == 0
         return whole_cells or one_line
 
-    def device_type(self, site: Site) -> str:
+    def _definitions(self, site: Site) -> str:
+        return lambda_definitions(site.problem, _AFTER_SUM)
+
+    def _device_type(self, site: Site) -> str:
         return template("ReduceScatterWriter", "Config", *_types(site), self.sync == "signal")
 
-    def params(self, site: Site) -> Struct:
+    def _params(self, site: Site) -> Struct:
         scatter, workspace, shards = site.problem.scatter, site.workspace, Shards.of(site.problem)
         assert scatter and workspace
         wire = scatter.wire_dtype
@@ -80,7 +96,7 @@ class ReduceScatterWriter(OutputWriter):
             "reduction": self._reduction(site),
         }
 
-    def steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
+    def _steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
         if self.sync == "signal":
             return [gemm]
         workspace = site.workspace
@@ -90,7 +106,9 @@ class ReduceScatterWriter(OutputWriter):
             barrier.append(workspace.barrier)
         kernel_type = template("ReduceKernel", *_types(site))
         geometry = Geometry(gemm.geometry.blocks, _REDUCE_THREADS)
-        reduce = KernelLaunch.of("barrier", kernel_type, geometry, self._reduction(site))
+        reduce = KernelLaunch.of(
+            "barrier", kernel_type, geometry, self._reduction(site), self._definitions(site)
+        )
         return [*barrier, gemm, *barrier, reduce]
 
     def _reduction(self, site: Site) -> Struct:
@@ -100,15 +118,18 @@ class ReduceScatterWriter(OutputWriter):
         rows, cols = site.tiling.config.cluster_tile
         cells_down = ceil_div(min(rows, problem.m), cell_rows(scatter.world_size))
         whole_lines = not problem.scatters_columns and problem.n % CELL_COLS == 0
+        epilogue = epilogue_params(site.matrices)
+        if _has_lambdas(problem):
+            epilogue = {**epilogue, **{role: lambda_params(problem, role) for role in _AFTER_SUM}}
         return {
             "exchange": {
                 "workspace": site.workspace.struct(site.timeout),
                 "shards": shards.struct(problem),
-                "signature": zlib.crc32(repr(self.agreed_fields(problem)).encode()) or 1,
+                "signature": zlib.crc32(repr(self._agreed_fields(problem)).encode()) or 1,
                 "pitch": shards.slot_cols * scatter.wire_dtype.itemsize,
                 "slot_bytes": Wide(shards.inbox_bytes // scatter.world_size),
             },
-            "epilogue": epilogue_params(site.matrices),
+            "epilogue": epilogue,
             "tiles": order.struct,
             "tiles_per_ticket": order.owners_in_turn,
             "cells_per_tile": divisor(cells_down * (cols // CELL_COLS)),
@@ -118,10 +139,17 @@ class ReduceScatterWriter(OutputWriter):
         }
 
 
+def _has_lambdas(problem: Problem) -> bool:
+    return bool(problem.lambdas and (problem.lambdas.epilogue or problem.lambdas.store))
+
+
 def _types(site: Site) -> tuple[object, ...]:
     """The template arguments of `Reduction`."""
     problem = site.problem
     assert problem.scatter
     starts_aligned = not problem.scatters_columns or Shards.of(problem).run % 8 == 0
     epilogue = epilogue_type(site.matrices, starts_aligned)
+    if _has_lambdas(problem):
+        lambdas = (lambda_type(problem, role) for role in _AFTER_SUM)
+        epilogue = template("EpilogueWithLambdas", epilogue, *lambdas)
     return problem.scatter.world_size, problem.scatter.wire_dtype, epilogue
