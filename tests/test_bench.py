@@ -95,7 +95,8 @@ def bench(directory, ranks, *arguments, program=None):
         (
             1,
             {"local": 1.0, "ten times the rows": 10.5, "few rows": 1.05, "host time": 1.5}
-            | {"first call, cold": 5.0, "first call, warm": 0.3},
+            | {"first call, cold": 5.0, "first call, warm": 0.3}
+            | {"bias, residual, SiLU": 1.05, "transposed out": 1.05, "batch of 16": 1.05},
         ),
         (
             2,

@@ -20,24 +20,24 @@ def beside_peers(job: Job, case: str, shape: Shape, target: float | None) -> Ite
     workload = Workload(job, shape)
     field = [contenders.ours(job), contenders.matmul_alone(job), *contenders.peers(job, shape)]
     graph = job.on_gpu and shape.m <= FEW_ROWS
-    yield _timed(job, case, [Trial(each, workload) for each in field], None if graph else target)
+    yield timed(job, case, [Trial(each, workload) for each in field], None if graph else target)
     if graph:
         trials = [Trial(each, workload, graph=True) for each in field]
-        yield _timed(job, case + IN_GRAPH, trials, target)
+        yield timed(job, case + IN_GRAPH, trials, target)
 
 
 def beside_other_rows(job: Job, case: str, shape: Shape, rows: int, target: float) -> Result:
     """Against our own call with another M."""
     ours = contenders.ours(job)
     other = Trial(ours._replace(name=f"our {rows} rows"), Workload(job, shape._replace(m=rows)))
-    return _timed(job, case, [Trial(ours, Workload(job, shape)), other], target)
+    return timed(job, case, [Trial(ours, Workload(job, shape)), other], target)
 
 
 def host_time(job: Job, case: str, shape: Shape, target: float) -> Result:
     """The time to issue a call, against `torch.mm`'s."""
     workload = Workload(job, shape)
     field = [contenders.ours(job), contenders.matmul_alone(job)._replace(name="torch.mm")]
-    return _timed(job, case, [Trial(each, workload) for each in field], target, host_only=True)
+    return timed(job, case, [Trial(each, workload) for each in field], target, host_only=True)
 
 
 def workspace(job: Job, case: str, shape: Shape) -> Result:
@@ -56,7 +56,7 @@ def workspace(job: Job, case: str, shape: Shape) -> Result:
     return result
 
 
-def _timed(
+def timed(
     job: Job, case: str, trials: list[Trial], target: float | None, host_only: bool = False
 ) -> Result:
     """The first trial is ours, and the second is what it stands against."""

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from dist_gemm.cli.bench import first_call, measurements
+from dist_gemm.cli.bench import first_call, measurements, variants
 from dist_gemm.cli.bench.job import Job
 from dist_gemm.cli.bench.results import OURS, Result
 from dist_gemm.cli.bench.shapes import Shape
@@ -71,6 +71,12 @@ def _few_rows(job: Job) -> Iterator[Result]:
         yield from measurements.beside_peers(job, "few rows", shape, target)
 
 
+def _epilogues(job: Job) -> Iterator[Result]:
+    yield variants.epilogue(job, _fit(job, _LAYER), 1.05)
+    yield variants.transposed(job, _fit(job, _LAYER), 1.05)
+    yield variants.batched(job, _fit(job, Shape(1024, 1024, 1024)), 16, 1.05)
+
+
 def _host(job: Job) -> Iterator[Result]:
     shape = _fit(job, Shape(64, 1024, 1024))
     yield measurements.host_time(job, "host time", shape, 1.5 if job.size == 1 else 2.0)
@@ -98,6 +104,7 @@ CASES = {
     "uneven": Case(_uneven, one_rank=False),
     "ten-times": Case(_ten_times),
     "few-rows": Case(_few_rows),
+    "epilogues": Case(_epilogues, several_ranks=False),
     "host": Case(_host),
     "first-call": Case(_first_call, several_ranks=False),
 }
