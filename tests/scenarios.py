@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import dist_gemm
+import lambda_scenarios
 from cases import BY_NAME, CASES, Call, Case, assert_exact
 from dist_gemm.comm.group import resolve
 from job import LOCAL_WRITERS, SYNCS, Job, configured
@@ -207,6 +208,10 @@ def output_has_over_two_billion_elements(job):
     torch.cuda.empty_cache()
 
 
+for _function in lambda_scenarios.SCENARIOS:
+    scenario(forms=[*SYNCS, "portable"])(_function)
+
+
 # Over time
 
 
@@ -383,6 +388,26 @@ def fault_rank_skips_a_call(job):
             for again in partial(job.run, call), job.synchronize:
                 with pytest.raises(dist_gemm.PeerTimeoutError, match=only_rank_1):
                     again()
+
+
+@scenario(forms=["signal", "portable"], least=2)
+def fault_spoils_what_a_lambda_stores(job):
+    job = job.on_new_group()
+    call = job.build(PLAIN)
+    target = torch.zeros_like(call.expected)
+
+    def store(value, row, col, local_row, local_col):
+        target[local_row, local_col] = value.nan_to_num()
+
+    call.options["store"] = store
+    job.run(call)
+    job.synchronize()
+    assert_exact(target, call.expected)
+    job.meet()
+    if job.rank != 1:
+        with configured(timeout=1):
+            _expect_failure(job, call, dist_gemm.PeerTimeoutError, _names(1))
+        assert target.isnan().all()
 
 
 @scenario(forms=["signal"], least=2)

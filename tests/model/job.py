@@ -8,12 +8,17 @@ job.check(seed=0)
 import contextlib
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from dist_gemm import plan
 from dist_gemm.backends.kernel import KernelCall
 from dist_gemm.comm.workspace import Room, Workspace
+from dist_gemm.custom import customise
+from dist_gemm.epilogue.capture import capture
+from dist_gemm.epilogue.program import ROLES
 from dist_gemm.problem import Operands, Options
 from dist_gemm.shards import Shards
 from dist_gemm.tiles import MAX_CLUSTER_SIZE, Capacity
@@ -98,8 +103,11 @@ class ModelJob:
     def _launch(self, rank, call, writer, config, tiling):
         given = dict(call.options)
         options = Options(given.pop("out_dtype", None), **call.scatter_options)
+        lambdas = [given.pop(role, None) for role in ROLES]
+        self._add_users_tensors(rank, writer, lambdas)
         operands = Operands(call.a, call.b, **given)
-        problem = describe(operands, options, rank, self.world_size)
+        operands, options, writer = customise(operands, options, writer, lambdas)
+        problem = describe(operands, Options(*options), rank, self.world_size)
         if not math.prod(problem.product_shape):
             return given.get("out", torch.empty(problem.result_shape, dtype=problem.out_dtype))
         for name, operand in operands._asdict().items():
@@ -110,6 +118,14 @@ class ModelJob:
         kernel_call = KernelCall(chosen, gpu, gpu.status, workspace, TIMEOUT)
         with OnStream(self.machine, rank):
             return kernel_call(operands, 0)
+
+    def _add_users_tensors(self, rank, writer, lambdas):
+        tensors = tree_leaves(writer.arguments()) if writer else []
+        for role, function in zip(ROLES, lambdas, strict=True):
+            tensors += capture(role, function, torch.device("cpu")).tensors if function else ()
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor):
+                self.machine.add_buffer("captured tensor", tensor, rank, open_to_peers=True)
 
     def _plan(self, problem, writer, config, tiling):
         if config is None:
@@ -146,3 +162,18 @@ class ModelJob:
         if not self.nvshmem_barrier:
             return None
         return lambda _stream: self.machine.barrier(rank, range(self.world_size))
+
+
+def on_model(writer=None, config=None, sms=4):
+    """`dist_gemm.matmul`, with the model for its GPU."""
+
+    def matmul(a, b, writer=writer, **options):
+        call, job = (
+            SimpleNamespace(a=a, b=b, options=options, scatter_options={}),
+            ModelJob(sms=sms),
+        )
+        (result,) = job.queue(SimpleNamespace(call=lambda *_: call), writer, config=config)
+        job.run(seed=0)
+        return result
+
+    return matmul
