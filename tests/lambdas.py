@@ -178,3 +178,35 @@ def check_new_captures(run, device="cpu"):
         vector = torch.randint(9, (size,), device=device)
         result = run(a, b, out_dtype=FP32, epilogue=lambda v, r, c: v * scale + vector[c])  # noqa: B023
         assert_exact(result, a.float() @ b.float() * scale + vector[:24])
+
+
+# Each way to spell an operation reaches the tracer under a name of its own.
+SPELLINGS = [
+    *(
+        "2 ** (col % 5)",
+        "(row - 3) ** 3",
+        "7 % (col + 1)",
+        "1 << (col % 9)",
+        "900 >> col",
+        "5 & row",
+    ),
+    *("torch.rsub(v, 2)", "torch.add(v, col, alpha=2)", "torch.sub(3, v)", "+v", "row / 4"),
+    *("torch.div(row - 4, 3, rounding_mode='trunc')", "v.div(2, rounding_mode='floor')"),
+    *("v.where(v > 0, 2)", "torch.where(v > 0, input=v, other=-v)", "torch.where(row > 2, 1, 0)"),
+    *("torch.max(v, torch.tensor(0.5))", "v.min(other=col)", "v.clip(min=row, max=col)"),
+    *("torch.full_like(v, 3)", "torch.zeros_like(col) + torch.ones_like(v)", "v.type_as(table)"),
+    *("torch.logical_and(v, row)", "(row > 1) + (col > 1)", "row.to(torch.uint8) - 5", "row > 2.5"),
+    *(
+        "v.to(BF16) == 2.501",
+        "v.to(BF16) + v.half()",
+        "v.bool()",
+        "v.to(v.device).clone().detach()",
+    ),
+    *("v * vector.shape[0]", "table.t()[-1, row - 8 + (row == 8).long() * -1]", "order[3] + row"),
+    *(
+        "torch.remainder(5, col + 1)",
+        "F.hardtanh(v, -2, 3)",
+        "F.leaky_relu(v, 0.5)",
+        "v.abs().neg_()",
+    ),
+]

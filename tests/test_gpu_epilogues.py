@@ -48,6 +48,7 @@ CHECKS = {
         for name, writer in WRITERS.items()
         for shape, layout in [((2, 2056, 4136), "row"), ((3, 24, 136), "column")]
     },
+    "spellings": partial(lambdas.check_expressions, run, lambdas.SPELLINGS),
     "silu": partial(lambdas.check_silu, run, 4104, 8200),
     "outside": partial(lambdas.check_outside, run),
     "all to all": partial(check_all_to_all, run),

@@ -40,6 +40,11 @@ def test_functions_agree_with_torch(name):
     lambdas.check_group(matmul, name)
 
 
+@pytest.mark.parametrize("text", lambdas.SPELLINGS)
+def test_a_spelling_agrees_with_torch(text):
+    lambdas.check_expressions(matmul, [text])
+
+
 def test_lambdas_come_in_order_stay_in_bounds_and_follow_their_captures():
     lambdas.check_epilogue(matmul, (2, 9, 16))
     lambdas.check_outside(matmul)

@@ -44,6 +44,10 @@ def test_warp_groups_take_turns_over_many_tiles():
     lambdas.check_silu(on_model(config=CONFIGS[0], sms=2), 520, 296)
 
 
+def test_each_spelling_agrees_with_torch():
+    lambdas.check_expressions(on_model(), lambdas.SPELLINGS)
+
+
 def test_indices_stay_in_bounds():
     lambdas.check_outside(on_model())
 

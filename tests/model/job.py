@@ -17,7 +17,6 @@ from dist_gemm import plan
 from dist_gemm.backends.kernel import KernelCall
 from dist_gemm.comm.workspace import Room, Workspace
 from dist_gemm.custom import customise
-from dist_gemm.epilogue.capture import capture
 from dist_gemm.epilogue.program import ROLES
 from dist_gemm.problem import Operands, Options
 from dist_gemm.shards import Shards
@@ -104,9 +103,10 @@ class ModelJob:
         given = dict(call.options)
         options = Options(given.pop("out_dtype", None), **call.scatter_options)
         lambdas = [given.pop(role, None) for role in ROLES]
-        self._add_users_tensors(rank, writer, lambdas)
+        arguments = tree_leaves(writer.arguments()) if writer else []
         operands = Operands(call.a, call.b, **given)
         operands, options, writer = customise(operands, options, writer, lambdas)
+        self._add_users_tensors(rank, arguments, operands.captures)
         problem = describe(operands, Options(*options), rank, self.world_size)
         if not math.prod(problem.product_shape):
             return given.get("out", torch.empty(problem.result_shape, dtype=problem.out_dtype))
@@ -119,10 +119,10 @@ class ModelJob:
         with OnStream(self.machine, rank):
             return kernel_call(operands, 0)
 
-    def _add_users_tensors(self, rank, writer, lambdas):
-        tensors = tree_leaves(writer.arguments()) if writer else []
-        for role, function in zip(ROLES, lambdas, strict=True):
-            tensors += capture(role, function, torch.device("cpu")).tensors if function else ()
+    def _add_users_tensors(self, rank, tensors, captures):
+        for role in ROLES:
+            if closure := getattr(captures, role, None):
+                tensors += closure.tensors
         for tensor in tensors:
             if isinstance(tensor, torch.Tensor):
                 self.machine.add_buffer("captured tensor", tensor, rank, open_to_peers=True)
