@@ -41,7 +41,8 @@ template <class Config, class Epilogue> class StreamedAddends {
   }
 
  private:
-  static constexpr int ahead = smaller(Piece::count, 2);
+  // In pieces. ptxas moves loads up as far as registers allow, and with more it spills.
+  static constexpr int ahead = 1;
 
   struct Loaded {
     typename Epilogue::template ResidualRun<8> residual[2];  // of the thread's two rows

@@ -22,7 +22,8 @@ def steps(
 ) -> list[Step]:
     """All that one call puts on the stream."""
     site = Site(plan.problem, plan.matrices, plan.tiling, timeout, workspace)
-    tiling, config, writer = plan.tiling, plan.tiling.config, with_lambdas(plan.writer, plan.problem)
+    tiling, config = plan.tiling, plan.tiling.config
+    writer = with_lambdas(plan.writer, plan.problem)
     m_name, n_name = ("b", "a") if config.swap_ab else ("a", "b")
     m, n = getattr(plan.matrices, m_name), getattr(plan.matrices, n_name)
     k_steps = size_of(plan.problem).k_steps
