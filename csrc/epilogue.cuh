@@ -103,48 +103,49 @@ template <class Config, class Epilogue> struct FragmentEpilogue {
     }
   }
 
+  // With `Store`, it also writes each value to `out`.
+  template <bool Store = false>
   DG_DEVICE void apply(const Tile& tile, Fragment<Config>& fragment, float alpha) const {
     fragment.scale(alpha);
-    if constexpr (Epilogue::adds) {
-      for_each_run(tile, fragment, [](const Epilogue& own, float* values, const Tile& place,
-                                      bool row_inside, bool col_inside) {
-        if constexpr (run == 1) {
-          if (row_inside && col_inside) *values = own.apply(*values, place, place.col);
-        } else {
-          typename Epilogue::template BiasRun<run> bias{};
-          typename Epilogue::template ResidualRun<run> residual{};
-          if (col_inside) own.load(bias, place.col);
-          if (row_inside && col_inside) own.load(residual, place);
-          own.apply(values, bias, residual);
-        }
-      });
+    const Tile corner{tile.batch, tile.row + fragment.row(0), tile.col + fragment.col(0)};
+    const Shape left{shape.rows - corner.row, shape.cols - corner.col};
+    Epilogue loading = epilogue.from(corner), storing = loading;
+    DG_UNROLL
+    for (int first = 0; first < fragment.size; first += group) {
+      if constexpr (Epilogue::adds) for_each_run<false>(loading, left, fragment, first);
+      if constexpr (Store) for_each_run<true>(storing, left, fragment, first);
+      if constexpr (Epilogue::adds) ptx::sync_warp();  // keeps the next group's loads behind it
     }
   }
 
-  DG_DEVICE void store(const Tile& tile, Fragment<Config>& fragment) const {
-    for_each_run(tile, fragment, [](const Epilogue& own, float* values, const Tile& place,
-                                    bool row_inside, bool col_inside) {
-      if (!row_inside || !col_inside) return;
-      if constexpr (run == 1) own.store(*values, place);
-      else own.template store<run>(values, place);
-    });
-  }
-
  private:
-  static constexpr int values_in_flight = Epilogue::residual_bytes == 4 || run == 1 ? 32 : 64;
+  // The values whose loads are in flight together: as many as the registers hold.
+  static constexpr int group = run == 1 ? 16 : Epilogue::residual_bytes == 4 ? 32 : 64;
 
-  // Places count from the thread's first value, which makes them constants.
-  template <class Visit>
-  DG_DEVICE void for_each_run(const Tile& tile, Fragment<Config>& fragment, Visit visit) const {
-    const Tile corner{tile.batch, tile.row + fragment.row(0), tile.col + fragment.col(0)};
-    const Epilogue own = epilogue.from(corner);
-    const int rows = shape.rows - corner.row, cols = shape.cols - corner.col;
+  // `own` moves on after every four values, so that few multiples of a stride need a register.
+  template <bool Store>
+  DG_DEVICE static void for_each_run(Epilogue& own, const Shape& left, Fragment<Config>& fragment,
+                                     int first) {
     DG_UNROLL
-    for (int i = 0; i < fragment.size; i += run) {
-      const Tile place{0, fragment.rows_on(i), fragment.cols_on(i)};
-      visit(own, &fragment.value[i], place, place.row < rows, place.col < cols);
-      // Bounds the loads in flight to what the registers hold.
-      if ((i + run) % values_in_flight == 0) ptx::sync_warp();
+    for (int i = first; i < smaller(first + group, fragment.size); i += run) {
+      const bool col_inside = fragment.cols_on(i) < left.cols;
+      const bool inside = col_inside && fragment.rows_on(i) < left.rows;
+      const int step = run == 1 ? i % 4 : i;
+      const Tile place{0, fragment.rows_on(step), fragment.cols_on(step)};
+      float* values = &fragment.value[i];
+      if constexpr (run == 1) {
+        if (inside && Store) own.store(*values, place);
+        if (inside && !Store) *values = own.apply(*values, place, place.col);
+        if (step == 3) own = own.from({0, fragment.rows_on(4), fragment.cols_on(4)});
+      } else if constexpr (Store) {
+        if (inside) own.template store<run>(values, place);
+      } else {
+        typename Epilogue::template BiasRun<run> bias{};
+        typename Epilogue::template ResidualRun<run> residual{};
+        if (col_inside) own.load(bias, place.col);
+        if (inside) own.load(residual, place);
+        own.apply(values, bias, residual);
+      }
     }
   }
 };

@@ -4,12 +4,13 @@ import zlib
 
 import pytest
 
-from cases import BF16, BY_NAME, CASES, FP16, FP32, SHAPES, Case
+from cases import BF16, BY_NAME, CASES, FP16, FP32, SHAPES
 from dist_gemm.shards import cell_rows
-from dist_gemm.tiles import CONFIGS, TILE_K
+from dist_gemm.tiles import CONFIGS
 from dist_gemm.writers import ReduceScatterWriter, RegisterToGMemWriter, StandardOutputWriter
 from model.job import ModelJob
 from model.machine import ModelError
+from tile_cases import many_tiles, rows_of, two_clusters
 
 SIGNAL, BARRIER = ReduceScatterWriter(sync="signal"), ReduceScatterWriter(sync="barrier")
 SWAPPED = [config for config in CONFIGS if config.swap_ab and config.tile_n % 64 == 0][-1]
@@ -21,22 +22,6 @@ PEER_MISSING, PEER_DISAGREES = 2, 3  # `Fault` of csrc/deadline.cuh
 @pytest.fixture
 def seed(request):
     return zlib.crc32(request.node.name.encode())
-
-
-def rows_of(m, name="", **fields):
-    """Cases that differ only in M share their kernels, and no two have the same values."""
-    return Case(f"m{m} {name}", rows=(m,), **{"n": 136, "k": 72, "b_layout": "column"} | fields)
-
-
-def many_tiles(config, **fields):
-    """Three by three tiles, ragged on every side: enough for each ring of barriers to go round."""
-    rows, cols = config.cluster_tile
-    k = TILE_K * max(3, config.max_split) - 8
-    return rows_of(2 * rows + 8, str(config), n=2 * cols + 40, k=k, **fields)
-
-
-def two_clusters(config):
-    return 2 * config.cluster_m * config.cluster_n * config.max_split
 
 
 def fault_of(gpu):

@@ -18,7 +18,7 @@ class ReduceScatterWriter : public OutputWriter {
  public:
   static constexpr bool needs_sync = true;
   static constexpr int num_peers = Peers;
-  static constexpr int helper_registers = 120;
+  static constexpr int helper_registers = Signalled ? 120 : 72;
 
   using Shared = typename Stages::Shared;
 
@@ -28,7 +28,7 @@ class ReduceScatterWriter : public OutputWriter {
   };
 
   DG_DEVICE ReduceScatterWriter(const Params& params, Shared& shared, Waiter& waiter, int warp)
-      : params(params), staging(shared, waiter, warp), call(params.reduction.exchange.workspace) {}
+      : params(params), staging(shared, waiter, warp) {}
 
   DG_DEVICE void between_steps() { staging.template drain<false>(); }
   DG_DEVICE void free_registers() { staging.hold_nothing(); }
@@ -40,7 +40,7 @@ class ReduceScatterWriter : public OutputWriter {
 
   DG_DEVICE void finish() {
     staging.close();
-    reduce(params, call);
+    if constexpr (Signalled) reduce(params, Call<Peers>(params.reduction.exchange.workspace));
   }
 
   DG_DEVICE static void help(const Params& params, Shared& shared, Waiter& waiter, int helper) {
@@ -146,7 +146,6 @@ class ReduceScatterWriter : public OutputWriter {
 
   const Params& params;
   typename Stages::Filler staging;
-  const Call<Peers> call;
 };
 
 }  // namespace dg

@@ -41,7 +41,7 @@ template <class Config, class T, bool Transposed> struct Staging {
 
     DG_DEVICE void init() { barriers.init(Config::consumer_warps, 1); }
     DG_DEVICE u8* at(int panel, int index, int byte) {
-      return &line[panel][index][byte ^ index % 8 * 16];
+      return &line[panel][index][byte ^ (index & 7) * 16];
     }
   };
 
@@ -94,7 +94,7 @@ template <class Config, class T, bool Transposed> struct Staging {
 
    private:
     DG_DEVICE void label(const Tile& tile) {
-      if (warp == 0 && ptx::lane_index() == 0) shared.tile = tile;
+      if (warp == 0 && ptx::elect_one()) shared.tile = tile;
     }
 
     DG_DEVICE void put(const Chunk& chunk) {
@@ -106,7 +106,7 @@ template <class Config, class T, bool Transposed> struct Staging {
 
     DG_DEVICE void hand_over() {
       ptx::sync_warp();
-      if (ptx::lane_index() == 0) ptx::arrive(ring.filled());
+      if (ptx::elect_one()) ptx::arrive(ring.filled());
       ring.advance();
     }
 

@@ -100,8 +100,9 @@ class Link:
         room = (old.room if old else Room()).grown_for(shards)
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
-                f"this call must grow the group's workspace to {room.total >> 20} MiB, which cannot "
-                "be done while a CUDA graph is captured; run it once eagerly first, at its largest size"
+                f"this call must grow the group's workspace to {room.total >> 20} MiB, which "
+                "cannot be done while a CUDA graph is captured; run it once eagerly first, at its "
+                "largest size"
             )
         self.synchronize()
         self.group.agree(fields)  # or one wrong size would hang the allocation
@@ -117,8 +118,8 @@ class Link:
             short = self._allocate(room)
         if short:
             raise torch.OutOfMemoryError(
-                f"{self.group.name_ranks(short)} had no room for the {room.total >> 20} MiB workspace "
-                "that this call needs; free some GPU memory, or split the call's rows"
+                f"{self.group.name_ranks(short)} had no room for the {room.total >> 20} MiB "
+                "workspace that this call needs; free some GPU memory, or split the call's rows"
             )
 
     def _has_room(self, size: int) -> bool:

@@ -1,0 +1,86 @@
+"""The kernels compile without a GPU, into the machine code that they are written for."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import files
+
+import pytest
+
+from dist_gemm import catalogue
+from dist_gemm.jit import compiler
+from dist_gemm.jit.source import KernelSource
+from job import configured
+
+KERNELS = catalogue.representative_kernels()
+TINY = KernelSource("tiny", 'extern "C" __global__ void tiny(int* x) { *x = 1; }')
+
+
+def name_of(source):
+    tile = "-".join(re.findall(r"auto \w+ = (\w+);", source.text)[:6])
+    kernel = re.search(r"using Kernel = (.*);", source.text)[1].split("Scheduler<Config>, ")[-1]
+    return f"{tile} {kernel}"
+
+
+def local_memory_bytes(log):
+    sizes = re.findall(r"(\d+) bytes spill (?:stores|loads)", log)
+    assert sizes, f"ptxas reported nothing:\n{log}"
+    return sum(map(int, sizes))
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    with ThreadPoolExecutor(2) as pool:
+        return {source: pool.submit(compiler.compile_kernel, source) for source in KERNELS}
+
+
+@pytest.mark.parametrize("source", KERNELS, ids=name_of)
+def test_a_kernel_has_no_spill_and_no_serialised_mma(compiled, source):
+    log = compiled[source].result().log
+    assert local_memory_bytes(log) == 0, log
+    assert "Performance Loss" not in log, log
+
+
+def test_a_spill_would_be_seen():
+    text = """extern "C" __global__ __launch_bounds__(1024, 2) void spill(volatile float* x) {
+      float kept[64];
+      _Pragma("unroll") for (int i = 0; i < 64; ++i) kept[i] = x[i];
+      _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = kept[63 - i];
+    }"""
+    assert local_memory_bytes(compiler.compile_kernel(KernelSource("spill", text)).log) > 0
+
+
+def test_the_widest_kernel_uses_hoppers_instructions(compiled, tmp_path):
+    kernel = compiled[KERNELS[0]].result()
+    # setmaxnreg hands out what the kernel started with: with any fewer it would wait for ever.
+    assert "Used 168 registers" in kernel.log
+    (tmp_path / "kernel.cubin").write_bytes(kernel.cubin)
+    try:
+        tool = next(f for f in files("nvidia-cuda-nvdisasm") if f.name == "nvdisasm").locate()
+    except ModuleNotFoundError:
+        tool = "nvdisasm"
+    code = subprocess.check_output([tool, tmp_path / "kernel.cubin"], text=True, timeout=60)
+    for instruction in "HGMMA.64x256x16", "UTMALDG.3D.MULTICAST", "UTMASTG", "STSM", "USETMAXREG":
+        assert instruction in code
+
+
+def test_the_cache_spares_the_compiler_and_survives_a_cut_file(tmp_path, monkeypatch):
+    with configured(cache_dir=tmp_path):
+        cubin = compiler.cubin_of(TINY)
+        (entry,) = tmp_path.iterdir()
+        entry.write_bytes(entry.read_bytes()[:-10])
+        assert compiler.cubin_of(TINY) == cubin
+        monkeypatch.setattr(compiler, "compile_kernel", None)
+        assert compiler.cubin_of(TINY) == cubin
+
+
+def test_another_text_has_another_entry(tmp_path):
+    with configured(cache_dir=tmp_path):
+        other = KernelSource("tiny", TINY.text.replace("1", "2"))
+        assert compiler.cubin_of(TINY) != compiler.cubin_of(other)
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    with configured(cache_dir=tmp_path / "file" / "cache"):
+        assert compiler.cubin_of(TINY).startswith(b"\x7fELF")

@@ -1,0 +1,20 @@
+"""Cases that work each tile configuration hard, for the CPU model and the GPU alike."""
+
+from cases import Case
+from dist_gemm.tiles import TILE_K
+
+
+def rows_of(m, name="", **fields):
+    """Cases that differ only in M share their kernels, and no two have the same values."""
+    return Case(f"m{m} {name}", rows=(m,), **{"n": 136, "k": 72, "b_layout": "column"} | fields)
+
+
+def many_tiles(config, **fields):
+    """Three by three tiles, ragged on every side: enough for each ring of barriers to go round."""
+    rows, cols = config.cluster_tile
+    k = TILE_K * max(3, config.max_split) - 8
+    return rows_of(2 * rows + 8, str(config), n=2 * cols + 40, k=k, **fields)
+
+
+def two_clusters(config):
+    return 2 * config.cluster_m * config.cluster_n * config.max_split
