@@ -5,4 +5,9 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 prepare_environment test
 cd "$root"
-exec "$PYTHON" -m pytest -q "$@"
+options=(-q)
+# Jobs on one GPU would wait for each other's SMs, so only CPU runs are spread over processes.
+if (($(count_gpus) == 0)) && "$PYTHON" -c 'import xdist' 2>/dev/null; then
+  options+=(--numprocesses auto --maxprocesses 4 --dist loadfile)
+fi
+exec "$PYTHON" -m pytest "${options[@]}" "$@"
