@@ -47,30 +47,21 @@ template <class Operand, int Parts> class OperandLoads {
     if (has_part) ptx::prefetch_map(map);
   }
 
-  DG_DEVICE void prefetch(int k) const {
-    for_each_box(k, [&](int, int x, int y) { ptx::tma_prefetch(map, x, y, batch); });
-  }
-
   DG_DEVICE void load(Operand& operand, int k, Mbarrier* filled) const {
-    for_each_box(k, [&](int panel, int x, int y) {
+    if (!has_part) return;
+    DG_UNROLL
+    for (int panel = 0; panel < Operand::panels; ++panel) {
+      const int x = Operand::k_major ? k * 64 : first + panel * 64;
+      const int y = (Operand::k_major ? first : k * 64) + line;
       void* target = operand.line[panel][line];
       if constexpr (Parts == 1) ptx::tma_load(target, map, x, y, batch, filled, policy);
       else ptx::tma_multicast(target, map, x, y, batch, filled, blocks, policy);
-    });
+    }
   }
 
   const int bytes;  // that reach this block at each step, from all parts
 
  private:
-  template <class Copy> DG_DEVICE void for_each_box(int k, Copy copy) const {
-    if (!has_part) return;
-    DG_UNROLL
-    for (int panel = 0; panel < Operand::panels; ++panel) {
-      if constexpr (Operand::k_major) copy(panel, k * 64, first + line);
-      else copy(panel, first + panel * 64, k * 64 + line);
-    }
-  }
-
   const u64 policy;
   const int batch, first, line;
   const u16 blocks;
@@ -88,22 +79,18 @@ template <class Config> class TmaSource {
 
   struct Params {
     OperandMaps m, n;
-    int prefetch_steps;  // of the m operand, while the grid ahead of this one still runs
   };
 
   DG_DEVICE TmaSource(const Params& params, const Tile& tile)
-      : params(params),
-        m(params.m, tile.batch, Config::swap_ab ? tile.col : tile.row, Config::block_n(),
+      : m(params.m, tile.batch, Config::swap_ab ? tile.col : tile.row, Config::block_n(),
           same_m << Config::block_m()),
         n(params.n, tile.batch, Config::swap_ab ? tile.row : tile.col, Config::block_m(),
           same_n << Config::block_n() * Config::cluster_m) {}
 
-  // Only hints, for a tile that may not turn out to be this block's.
-  DG_DEVICE void warm_up(int k_begin, int k_end) const {
+  // Only a hint, for a tile that may not turn out to be this block's.
+  DG_DEVICE void warm_up() const {
     m.prefetch_map();
     n.prefetch_map();
-    DG_NO_UNROLL
-    for (int k = k_begin; k < smaller(k_end, k_begin + params.prefetch_steps); ++k) m.prefetch(k);
   }
 
   DG_DEVICE void load(Stage& stage, int k, Mbarrier* filled) const {
@@ -117,7 +104,6 @@ template <class Config> class TmaSource {
   static constexpr u16 same_n = (1 << Config::cluster_m) - 1;
   static constexpr u16 same_m = ((1 << Config::multicast_blocks) - 1) / same_n;
 
-  const Params& params;
   const OperandLoads<decltype(Stage::m), Config::cluster_n> m;
   const OperandLoads<decltype(Stage::n), Config::cluster_m> n;
 };

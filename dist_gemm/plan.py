@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -14,6 +14,7 @@ from dist_gemm.writers.base import OutputWriter
 from dist_gemm.writers.local import RegisterToGMemWriter, StandardOutputWriter
 
 _LARGEST_EXTENT = 1 << 27  # keeps every index that a kernel forms within 31 bits
+_ELEMENTWISE_PENALTY = 1.05  # a swapped tile reads its residual one element at a time
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,14 @@ def plan_kernel(
     """The quickest of `candidates`. The product must not be empty."""
     size = size_of(problem)
     plans = candidates(problem, writer, capacity)
-    return min(
-        (plan for plan in plans if plan.tiling.split == 1 or not batch_invariant),
-        key=lambda plan: cost.microseconds(size, plan.tiling, capacity.sms),
-    )
+    reads_residual = problem.residual is not None and problem.scatter is None
+
+    def time(plan: KernelPlan) -> float:
+        slowed = reads_residual and plan.tiling.config.swap_ab
+        penalty = _ELEMENTWISE_PENALTY if slowed else 1
+        return penalty * cost.microseconds(size, plan.tiling, capacity.sms)
+
+    return min((plan for plan in plans if plan.tiling.split == 1 or not batch_invariant), key=time)
 
 
 def candidates(
@@ -108,21 +113,23 @@ def _tilings(
         resident = capacity.clusters[config.cluster_m * config.cluster_n * split - 1]
         every_block_has_steps = (split - 1) * ceil_div(size.k_steps, split) < size.k_steps
         if resident and every_block_has_steps:
-            tiling = Tiling(config, split, min(tiles, resident), band=1)
-            band = _band(problem, tiling)
+            clusters = min(tiles, resident)
+            band = _band(problem, size, config, clusters)
             # Weights that one band reads once should not push the activations out of L2.
             weights = int(band * config.cluster_tile[0] >= size.m and size.m < size.n)
             evictions = (weights, 0) if config.swap_ab else (0, weights)
-            yield replace(tiling, band=band, evictions=evictions)
+            # A local grid's tiles are fixed, so one block that finds its SM taken delays them all.
+            overlap = problem.scatter is not None or not capacity.under_mps
+            yield Tiling(config, split, clusters, band, evictions, overlap)
 
 
-def _band(problem: Problem, tiling: Tiling) -> int:
+def _band(problem: Problem, size: cost.Size, config: TileConfig, clusters: int) -> int:
     """Makes the tiles in work at one time a square, with as many lines for each owner."""
-    height, width = tiling.config.cluster_tile
-    extent = problem.m
+    height, width = config.cluster_tile
+    extent = size.m
     if problem.scatters_columns:
-        height, width, extent = width, height, problem.n
+        height, width, extent = width, height, size.n
     lines = ceil_div(extent, height)
-    bands = max(1, round(lines / math.sqrt(tiling.clusters * width / height)))
+    bands = max(1, round(lines / math.sqrt(clusters * width / height)))
     owners = problem.scatter.world_size if problem.scatter else 1
     return min(lines, round_up(ceil_div(lines, bands), owners))

@@ -12,15 +12,17 @@ class Capacity(NamedTuple):
     """How many clusters of 1, 2, ... blocks run at once."""
 
     clusters: tuple[int, ...]
+    under_mps: bool = False  # other processes may hold some of those SMs
 
     @property
     def sms(self) -> int:
-        return self.clusters[0]
+        return max(count * size for size, count in enumerate(self.clusters, 1))
 
     def within(self, sms: int | None) -> "Capacity":
         if sms is None:
             return self
-        return Capacity(tuple(min(n, sms // size) for size, n in enumerate(self.clusters, 1)))
+        fewer = (min(count, sms // size) for size, count in enumerate(self.clusters, 1))
+        return self._replace(clusters=tuple(fewer))
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class TileConfig:
         text = "{}x{}".format(*self.tile) + " swapped" * self.swap_ab
         if self.cluster_m * self.cluster_n > 1:
             text += " in {}x{} clusters".format(*self._in_product(self.cluster_m, self.cluster_n))
-        return text
+        return text + f", K in up to {self.max_split}" * (self.max_split > 1)
 
     def _in_product(self, m: int, n: int) -> tuple[int, int]:
         return (n, m) if self.swap_ab else (m, n)
@@ -67,38 +69,43 @@ class Tiling:
     clusters: int  # in the grid
     band: int  # see csrc/order.cuh
     evictions: tuple[int, int] = (0, 0)  # of the m and n operands: `Eviction` of types.cuh
-    prefetch_steps: int = 0
-    discard: bool = False
-    overlap: bool = True
+    overlap: bool = True  # whether it may start before the grid ahead of it ends
 
     @property
     def cluster_size(self) -> int:
         return self.config.cluster_m * self.config.cluster_n * self.split
 
     def __str__(self) -> str:
-        split = f", K split {self.split} ways" * (self.split > 1)
+        split = f" (here {self.split})" * (self.config.max_split > 1)
         return f"{self.config}{split}, {self.clusters * self.cluster_size} blocks"
 
 
+def _swapped(tile_m: int, widths: tuple[int, ...], **fields: int) -> list[TileConfig]:
+    return [TileConfig(tile_m, tile_n, True, **fields) for tile_n in widths]
+
+
 CONFIGS = (
+    # Many rows.
     TileConfig(128, 256, cluster_m=2),
     TileConfig(128, 256, cluster_n=2),
-    TileConfig(128, 256),
     TileConfig(128, 192, cluster_m=2),
-    TileConfig(128, 192, cluster_n=2),
     TileConfig(128, 128, cluster_m=2),
-    TileConfig(128, 128, cluster_n=2),
+    # Hundreds of rows, where a tile of the right height fills the last wave.
+    *_swapped(128, (128, 144, 160, 176, 192, 208, 224), cluster_m=2),
+    *_swapped(128, (64, 80, 96, 112), cluster_n=2),
+    *_swapped(64, (64, 96, 128, 192), cluster_m=4),
+    # Few rows. The narrowest leaves room on its SM for the next grid to set itself up.
+    *_swapped(64, (32, 64, 128), cluster_m=2),
+    *_swapped(64, (16,), cluster_m=2, shared_bytes=MAX_SHARED_BYTES // 2 - 512),
+    # Without clusters, for one SM and for shared GPUs.
+    TileConfig(128, 256),
+    TileConfig(128, 192),
+    TileConfig(64, 192),
+    # Too few tiles for the chip.
     TileConfig(128, 128, max_split=2),
-    TileConfig(128, 64, cluster_n=2),
-    TileConfig(128, 64, max_split=3),
-    TileConfig(128, 224, swap_ab=True, cluster_m=2),
-    TileConfig(128, 192, swap_ab=True, cluster_m=2),
-    TileConfig(128, 160, swap_ab=True, cluster_m=2),
-    TileConfig(128, 96, swap_ab=True, cluster_m=2),
-    TileConfig(128, 64, swap_ab=True, max_split=3),
-    TileConfig(64, 64, swap_ab=True, max_split=4),
-    TileConfig(128, 32, swap_ab=True, max_split=4),
-    TileConfig(64, 32, swap_ab=True, max_split=8),
-    TileConfig(128, 16, swap_ab=True, max_split=8),
-    TileConfig(64, 16, swap_ab=True, max_split=8),
+    *_swapped(128, (64,), max_split=3),
+    *_swapped(128, (32,), max_split=4),
+    *_swapped(64, (64,), max_split=4),
+    *_swapped(128, (16,), max_split=8),
+    *_swapped(64, (32, 16), max_split=8),
 )

@@ -48,7 +48,7 @@ def test_a_shape_is_exact_between_barriers(case, seed):
 def test_a_configuration_is_exact_with_its_local_writer(config, seed):
     job = ModelJob(sms=two_clusters(config))
     for _ in range(2):  # the second may start while the first runs
-        job.queue(many_tiles(config), config=config, prefetch_steps=2)
+        job.queue(many_tiles(config), config=config)
     job.check(seed)
 
 
@@ -82,14 +82,6 @@ def test_a_local_writer_is_exact_in_each_layout(writer, config, fields, seed):
 def test_transposed_operands_are_multicast(config, seed):
     job = ModelJob(sms=two_clusters(config))
     job.queue(many_tiles(config, a_layout="column", b_layout="row"), config=config)
-    job.check(seed)
-
-
-@pytest.mark.parametrize("wire_dtype", [BF16, FP32], ids=str)
-def test_discarding_inbox_lines_loses_nothing(wire_dtype, seed):
-    job = ModelJob(2)
-    for call in range(3):
-        job.queue(rows_of(200, call, n=192, wire_dtype=wire_dtype), discard=True)
     job.check(seed)
 
 

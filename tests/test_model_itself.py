@@ -110,10 +110,6 @@ def test_copies_are_late_enough_to_spoil_a_result(flaw):
     assert not all(torch.equal(result, EXPECTED["copy_message"]) for result in results)
 
 
-def test_a_discarded_line_reads_as_nan():
-    assert run("message", "discarded")[0].isnan().tolist() == [True] * 8 + [False] * 24
-
-
 def test_a_rank_reaches_only_the_memory_that_its_peers_open():
     with pytest.raises(ModelError, match="rank 0 cannot reach .* rank 1's data"):
         run("message", open_to_peers=False)

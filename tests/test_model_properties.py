@@ -68,7 +68,6 @@ def queue(job, data, writer=None):
         writer,
         config=(lambda plans: plans[pick % len(plans)]) if EXAMPLES else None,
         overlap=data.draw(st.booleans()),
-        discard=data.draw(st.booleans()),
     )
 
 

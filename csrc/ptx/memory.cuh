@@ -60,11 +60,6 @@ DG_DEVICE void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-// Drops an aligned 128-byte line from L2 without writing it back: a weak write of unknown values.
-DG_DEVICE void discard_line(const void* line) {
-  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
-}
-
 // Strong accesses, at system scope.
 #define DG_STRONG_ACCESSES(Type, Register, suffix, constraint)               \
   DG_DEVICE Type load_acquire(const Type* source) {                          \

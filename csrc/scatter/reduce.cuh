@@ -17,7 +17,6 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
   int tiles_per_ticket;
   Divisor cells_per_tile, cells_across;
   int average;
-  int discard;  // whether inbox lines can be dropped from L2 once read, saving their write-back
 
   // Run by `warps` warps of the grid, each starting whenever it is free. With `Signalled` they wait
   // for each cell; without, a barrier has done so. A cell that never comes gives NaN.
@@ -119,10 +118,6 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
           finish(steps[s], bias, own_row, local_row, col, sound);
         }
       }
-      if (discard) {
-        ptx::sync_warp();
-        if (owned) drop_lines(exchange.address<Wire>(rank(), half, 0, placed, cell.col));
-      }
     }
   }
 
@@ -186,14 +181,6 @@ template <int Peers, class Wire, class Epilogue> struct Reduction {
 
   DG_DEVICE Tile place(int local_row, int col) const {
     return {0, local_row, col - exchange.shards.first_col(rank())};
-  }
-
-  DG_DEVICE void drop_lines(const u8* row) const {
-    DG_UNROLL
-    for (int sender = 0; sender < Peers; ++sender, row += exchange.slot_bytes) {
-      DG_UNROLL
-      for (int i = 0; i < wire_loads; ++i) ptx::discard_line(row + 128 * i);
-    }
   }
 };
 

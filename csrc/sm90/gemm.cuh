@@ -32,7 +32,7 @@ template <class Config, class Source, class Scheduler, class Writer> class Gemm 
     if (warp == 1) init_barriers(shared);
     if (warp == 0 && ptx::elect_one()) {
       const Work guess = arguments.schedule.template work<Config>(ptx::cluster_index());
-      Source(arguments.source, guess.tile).warm_up(guess.k_begin, guess.k_end);
+      Source(arguments.source, guess.tile).warm_up();
     }
     if (warp > 1) touch(arguments, shared, warp - 2);
     ptx::sync_block();

@@ -94,7 +94,7 @@ class CudaGpu:
                 config = self._config(Geometry(size, 32, size, MAX_SHARED_BYTES), 0)
                 failed, count = cu.cuOccupancyMaxActiveClusters(probe, config)
                 clusters.append(0 if failed else count)
-        return Capacity(tuple(clusters)).within(sms)
+        return Capacity(tuple(clusters), self.under_mps).within(sms)
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         dtype, *rest = self._map_arguments(tensor_map)

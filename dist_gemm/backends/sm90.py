@@ -31,7 +31,6 @@ def steps(
         "source": {
             "m": _operand_maps(m_name, m, config.tile_m, config.cluster_n, tiling.evictions[0]),
             "n": _operand_maps(n_name, n, config.tile_n, config.cluster_m, tiling.evictions[1]),
-            "prefetch_steps": tiling.prefetch_steps,
         },
         "writer": writer._params(site),
         "schedule": {

@@ -44,4 +44,4 @@ def shared_capacity(
             middle = (least + most + 1) // 2
             least, most = (middle, most) if all_fit(middle, size) else (least, middle - 1)
         found[size - 1] = least
-    return Capacity(tuple(found))
+    return own._replace(clusters=tuple(found))

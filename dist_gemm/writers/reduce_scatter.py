@@ -117,7 +117,6 @@ class ReduceScatterWriter(OutputWriter):
         order = Order.of(problem, site.tiling)
         rows, cols = site.tiling.config.cluster_tile
         cells_down = ceil_div(min(rows, problem.m), cell_rows(scatter.world_size))
-        whole_lines = not problem.scatters_columns and problem.n % CELL_COLS == 0
         epilogue = epilogue_params(site.matrices)
         if _has_lambdas(problem):
             epilogue = {**epilogue, **{role: lambda_params(problem, role) for role in _AFTER_SUM}}
@@ -135,7 +134,6 @@ class ReduceScatterWriter(OutputWriter):
             "cells_per_tile": divisor(cells_down * (cols // CELL_COLS)),
             "cells_across": divisor(cols // CELL_COLS),
             "average": scatter.average,
-            "discard": whole_lines and site.tiling.discard,
         }
 
 

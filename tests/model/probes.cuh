@@ -22,7 +22,7 @@ struct Shared {
 // test_model_itself.py reads these names.
 enum Probe { message, copy_message, square, neighbours, chained };
 enum Flaw {
-  none, no_release, no_acquire, no_signal, past_the_end, misaligned, discarded, no_proxy_fence,
+  none, no_release, no_acquire, no_signal, past_the_end, misaligned, no_proxy_fence,
   only_read, early_reuse, negative, no_wait, no_mma_fence, no_mma_wait, few_bytes, early_exit,
   no_cluster_sync, divergent,
 };
@@ -47,7 +47,6 @@ DG_DEVICE void receive(const Arguments& a) {
     a.out[lane] = -1;
     return;
   }
-  if (a.flaw == discarded && lane == 0) ptx::discard_line(a.data[1]);
   ptx::sync_warp();
   float* out = (float*)((u8*)a.out + 2 * (a.flaw == misaligned)) + (a.flaw == past_the_end);
   out[lane] = ptx::float_of(ptx::load_global(a.data[1] + lane).word[0]);
@@ -68,7 +67,7 @@ DG_DEVICE void send_by_copy(const Arguments& a) {
   if (a.flaw != no_proxy_fence) ptx::fence_async_shared();
   ptx::sync_warp();
   if (lane != 0) return;
-  ptx::tma_store(&a.map, 0, -(a.flaw == negative), 0, shared().box, 0);
+  ptx::tma_store(&a.map, 0, -(a.flaw == negative), 0, shared().box);
   ptx::commit_stores();
   if (a.flaw == early_reuse) *mine = 7;
   if (a.flaw == only_read) ptx::wait_until_stores_read<0>();

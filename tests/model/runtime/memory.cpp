@@ -225,12 +225,6 @@ void store_global(void* target, const Bytes16& data) {
 
 void prefetch_line(const void* source) { global_region(grid_of(enter()).rank, source, 1); }
 
-void discard_line(const void* line) {
-  require_aligned(line, 128, "discard_line");
-  access_global(enter(), line, 128, writes);
-  memset((void*)line, 0xff, 128);
-}
-
 void fence_system() {
   Lane& lane = enter();
   yield();

@@ -150,8 +150,6 @@ namespace dg::ptx {
 using namespace model;
 
 void prefetch_map(const TensorMap* map) { decode(enter(), map); }
-void tma_prefetch(const TensorMap* map, int, int, int) { decode(enter(), map); }
-
 void tma_load(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier, u64) {
   Lane& lane = enter();
   load(lane, begin_copy(lane, map, x, y, z, target), barrier, 1u << cluster_rank());

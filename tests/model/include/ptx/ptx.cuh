@@ -80,7 +80,6 @@ template <int Count, bool Transpose> DG_DEVICE void store_matrices(void* row, co
 Bytes16 load_global(const void* source);
 void store_global(void* target, const Bytes16& data);
 void prefetch_line(const void* source);
-void discard_line(const void* line);
 #define DG_STRONG_ACCESSES(Type)                                                                \
   DG_DEVICE Type load_acquire(const Type* source) {                                             \
     return model::load_strong(source, sizeof(Type));                                            \
@@ -111,7 +110,6 @@ void store_at(int rank, Bytes16* target, const Bytes16& data, Mbarrier* barrier)
 // tma.cuh
 DG_DEVICE u64 cache_policy(Eviction eviction) { return u64(eviction); }
 void prefetch_map(const TensorMap* map);
-void tma_prefetch(const TensorMap* map, int x, int y, int z);
 void tma_load(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
               u64 policy);
 void tma_multicast(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
