@@ -26,10 +26,12 @@ def shared_capacity(
     stream = torch.cuda.current_stream(gpu.index).cuda_stream
     meet = bind(workspace.arrival(timeout, wait=True), gpu)
 
+    arguments: Struct = {"starts_ns": Wide(starts.data_ptr()), "stay_ns": _STAY_NS}
+
     def all_fit(clusters: int, size: int) -> bool:
         geometry = Geometry(clusters * size, 32, size, MAX_SHARED_BYTES)
-        arguments: Struct = {"starts_ns": Wide(starts.data_ptr()), "stay_ns": _STAY_NS}
         count = bind(KernelLaunch.of("census", "CensusKernel", geometry, arguments), gpu)
+        group.exchange("counting SMs", None)  # all have loaded the kernels before any spins
         meet((), stream)
         count((), stream)
         times = starts.cpu()[: clusters * size]

@@ -26,6 +26,13 @@ class Link:
         self.workspace: Workspace | None = None
         self._retained: list[Workspace] = []  # outgrown, but graphs point at them
         self._watchdog: Watchdog | None = None
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a group's first call must grow its workspace, which cannot be done while a CUDA "
+                "graph is captured; run it once eagerly first, at its largest size"
+            )
+        # On a shared GPU, setting up can block for as long as a kernel of any rank spins.
+        torch.cuda.synchronize(device)
         here = topology.Place.here(group, device)
         places = [topology.Place(*place) for place in group.exchange("choosing a backend", here)]
         self.obstacle = topology.obstacle(group, places)
