@@ -65,6 +65,12 @@ class CollectiveCall:
             return kernel(operands, stream)
 
     def _bind(self) -> tuple[Workspace, KernelCall]:
-        link, timeout = self._link, self._settings.timeout
-        workspace = link.reserve(Shards.of(self._plan.problem), self._fields)
-        return workspace, KernelCall(self._plan, link.gpu, link.status, workspace, timeout)
+        link, shards = self._link, Shards.of(self._plan.problem)
+
+        def bind_to(workspace: Workspace) -> KernelCall:
+            return KernelCall(self._plan, link.gpu, link.status, workspace, self._settings.timeout)
+
+        if link.workspace and not link.workspace.room.holds(shards):
+            bind_to(link.workspace)  # compiles now, so that peers wait on their hosts, not spinning
+        workspace = link.reserve(shards, self._fields)
+        return workspace, bind_to(workspace)
