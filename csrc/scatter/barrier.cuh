@@ -40,7 +40,7 @@ struct BarrierKernel {
 template <int Peers, class Wire, class Epilogue> struct ReduceKernel {
   using Arguments = Reduction<Peers, Wire, Epilogue>;
 
-  static constexpr int threads = 512;
+  static constexpr int threads = 256;
 
   DG_DEVICE static void run(const Arguments& reduction) {
     const Workspace& workspace = reduction.exchange.workspace;

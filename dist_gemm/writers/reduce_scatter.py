@@ -25,7 +25,7 @@ from dist_gemm.writers.epilogue import (
     staged_box,
 )
 
-_REDUCE_THREADS = 512
+_REDUCE_THREADS = 256
 _AFTER_SUM = ("epilogue", "store")
 
 
@@ -105,7 +105,7 @@ class ReduceScatterWriter(OutputWriter):
         if workspace.barrier:
             barrier.append(workspace.barrier)
         kernel_type = template("ReduceKernel", *_types(site))
-        geometry = Geometry(gemm.geometry.blocks, _REDUCE_THREADS)
+        geometry = Geometry(2 * gemm.geometry.blocks, _REDUCE_THREADS)
         reduce = KernelLaunch.of(
             "barrier", kernel_type, geometry, self._reduction(site), self._definitions(site)
         )
