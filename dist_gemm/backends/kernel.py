@@ -40,7 +40,7 @@ class KernelCall:
         self._copies = any(matrix and matrix.copied for matrix in vars(plan.matrices).values())
         problem = plan.problem
         self._new_result = functools.partial(
-            torch.empty, problem.result_shape, dtype=problem.out_dtype, device=problem.device
+            torch.empty, *problem.result_shape, dtype=problem.out_dtype, device=problem.device
         )
         if not problem.has_result:
             self._new_result = functools.partial(torch.empty, 0, device=problem.device)
