@@ -2,7 +2,10 @@
 
 Under compute-sanitizer, this file checks the local kernel's memory accesses:
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/test_gpu_tiles.py
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
+        --kernel-name kns=dist_gemm python -m pytest tests/test_gpu_tiles.py
+
+API errors are left out because cuda-python probes the driver for functions that it may not have.
 """
 
 import pytest
@@ -44,15 +47,22 @@ def test_a_configuration_is_exact(config):
     check_every_split(config)
 
 
-@pytest.mark.parametrize("writer", [StandardOutputWriter(), RegisterToGMemWriter()], ids=str)
-@pytest.mark.parametrize("config", [CONFIGS[0], CONFIGS[-1]], ids=str)
+STANDARD, FROM_REGISTERS = StandardOutputWriter(), RegisterToGMemWriter()
+WIDEST, NARROWEST = CONFIGS[0], CONFIGS[-1]
+
+
+@pytest.mark.parametrize("writer", [STANDARD, FROM_REGISTERS], ids=str)
+@pytest.mark.parametrize("config", [WIDEST, NARROWEST], ids=str)
+def test_a_writer_is_exact_with_terms_and_padded_rows(writer, config):
+    check_every_split(config, writer, out_layout="padded", bias=BF16, residual=BF16, alpha=0.5)
+
+
+# The narrowest tile is shorter than a TMA line, so the standard writer cannot transpose it.
 @pytest.mark.parametrize(
-    "fields",
-    [
-        {"out_layout": "padded", "bias": BF16, "residual": BF16, "alpha": 0.5},
-        {"out_layout": "column_padded", "out_dtype": FP32, "residual": FP32, "b_layout": "row"},
-    ],
-    ids=["rows", "columns"],
+    ("writer", "config"),
+    [(STANDARD, WIDEST), (FROM_REGISTERS, WIDEST), (FROM_REGISTERS, NARROWEST)],
+    ids=str,
 )
-def test_a_writer_is_exact_with_terms_and_padding(writer, config, fields):
-    check_every_split(config, writer, **fields)
+def test_a_writer_is_exact_with_padded_columns(writer, config):
+    fields = {"out_dtype": FP32, "residual": FP32, "b_layout": "row"}
+    check_every_split(config, writer, out_layout="column_padded", **fields)

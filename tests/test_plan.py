@@ -1,0 +1,78 @@
+"""The planner, and the arithmetic that the host does for the kernels. Needs no GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dist_gemm import plan
+from dist_gemm.catalogue import H100
+from dist_gemm.comm.workspace import Room
+from dist_gemm.jit.arguments import divisor
+from dist_gemm.problem import Layout, Problem, Scatter
+from dist_gemm.shards import Shards
+from dist_gemm.writers import ReduceScatterWriter, StandardOutputWriter
+
+BF16 = torch.bfloat16
+repeatably = settings(derandomize=True, deadline=None, database=None)
+
+
+def problem_of(m, n, k, ranks=1):
+    """`x @ weight.t()`."""
+    a, b = Layout((m, k), (k, 1), BF16, True), Layout((k, n), (1, k), BF16, True)
+    scatter = Scatter(0, ranks, 0, False, BF16) if ranks > 1 else None
+    return Problem(torch.device("cuda", 0), a, b, None, None, None, BF16, scatter)
+
+
+def tiling_of(m, n, k, ranks=1, capacity=H100, **options):
+    writer = ReduceScatterWriter() if ranks > 1 else None
+    return plan.plan_kernel(problem_of(m, n, k, ranks), writer, capacity, **options).tiling
+
+
+@repeatably
+@given(*[st.integers(1, 40_000)] * 3, st.integers(1, 8), st.integers(1, 132))
+def test_any_shape_has_a_plan_within_max_sms(m, n, k, ranks, sms):
+    tiling = tiling_of(m, n, k, ranks, H100.within(sms))
+    assert 1 <= tiling.clusters * tiling.cluster_size <= sms
+
+
+def test_batch_invariance_turns_off_the_split_of_k():
+    assert tiling_of(8, 1024, 8192).split > 1
+    assert tiling_of(8, 1024, 8192, batch_invariant=True).split == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 8])
+@pytest.mark.parametrize("m", [1, 8, 64])
+def test_few_rows_read_the_weights_once(m, ranks):
+    assert tiling_of(m, 8192, 3584, ranks).config.cluster_tile[0] >= m
+
+
+def test_a_transposed_weight_is_not_copied():
+    matrices = plan.plan_kernel(problem_of(512, 256, 256), None, H100).matrices
+    assert not (matrices.a.copied or matrices.b.copied or matrices.out.copied)
+
+
+def test_the_standard_writer_finds_a_tile_for_few_transposed_rows():
+    problem = problem_of(8, 4096, 512)
+    transposed = replace(problem, out=Layout((8, 4096), (1, 8), BF16, True))
+    chosen = plan.plan_kernel(transposed, StandardOutputWriter(), H100)
+    assert chosen.writer == StandardOutputWriter()
+    assert not chosen.matrices.out.copied
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_a_workspace_is_two_inboxes_and_little_else(ranks):
+    room = Room().grown_for(Shards.of(problem_of(16384, 8192, 64, ranks)))
+    assert room.total <= 2 * 16384 * 8192 * BF16.itemsize + (4 << 20)
+
+
+@repeatably
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_a_divisor_divides_exactly(value, near):
+    fields = divisor(value)
+    assert fields["multiplier"] < 2**32
+    multiple = near - near % value
+    for dividend in near, multiple, max(multiple - 1, 0), 2**31 - 1:
+        assert dividend * fields["multiplier"] >> fields["shift"] == dividend // value
