@@ -44,7 +44,7 @@ class Gemm {
     if (warp < 4) {
       if constexpr (moves_registers) ptx::shrink_registers<Writer::helper_registers>();
       if (warp == 0) Scheduler::prepare(arguments.schedule, shared.rest.scheduler);
-      if (warp > 0) Writer::help(arguments.writer, shared.rest.writer, waiter, warp - 1);
+      if (warp > 0) Writer::help(arguments.writer, shared.writer, waiter, warp - 1);
       else if (ptx::elect_one()) load(arguments, shared, waiter);
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
@@ -60,19 +60,21 @@ class Gemm {
   static constexpr int consumer_registers = (3 * 168 - Writer::helper_registers) / 2 / 8 * 8;
 
   struct Rest {
-    typename Writer::Shared writer;
     typename SplitK<Config>::Shared split;
     typename SplitTail<Config>::Shared tail;
     typename Scheduler::Shared scheduler;
   };
 
-  // The stages get all the shared memory that nothing else needs.
+  // The stages get all the shared memory that nothing else needs. The writer's is aligned to 1 KiB,
+  // so each struct around it would take another.
+  static constexpr int other_bytes = sizeof(typename Writer::Shared) + sizeof(Rest) + 512;
   static constexpr int stages =
-      smaller((Config::shared_bytes - sizeof(Rest) - 1024) / sizeof(Stage), most_stages<Source>);
+      smaller((Config::shared_bytes - other_bytes) / sizeof(Stage), most_stages<Source>);
   static_assert(stages >= 2, "the writer leaves no room for two stages in shared memory");
 
   struct Shared {
     Stage stage[stages];
+    typename Writer::Shared writer;
     Rest rest;
     // Filled by the loading thread and the stage's bytes. Emptied by the consumer warps of every
     // block that this one's loads reach.
@@ -94,7 +96,7 @@ class Gemm {
 
   DG_DEVICE static void init_barriers(Shared& shared) {
     shared.barriers.init(1, Config::consumer_warps * Config::multicast_blocks);
-    shared.rest.writer.init();
+    shared.writer.init();
     shared.rest.split.init();
     shared.rest.tail.init();
     shared.rest.scheduler.init();
@@ -135,7 +137,7 @@ class Gemm {
     Scheduler scheduler(arguments.schedule, shared.rest.scheduler, waiter);
     SplitK<Config> split(shared.rest.split, waiter);
     SplitTail<Config> tail(arguments.schedule.tail, shared.rest.tail, waiter, warp);
-    Writer writer(arguments.writer, shared.rest.writer, waiter, warp);
+    Writer writer(arguments.writer, shared.writer, waiter, warp);
     ConsumersRing ring{{shared.barriers, waiter}, shared.barriers};
     const Loop loop(arguments.loop, shared.stage, warp);
     const float alpha = arguments.alpha_on_device ? *arguments.alpha_on_device : arguments.alpha;
