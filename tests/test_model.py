@@ -144,6 +144,15 @@ def test_ranks_that_disagree_on_the_shape_name_each_other(seed):
     assert all(result.isnan().all() for result in results)
 
 
+def test_ranks_that_disagree_on_sync_name_each_other_before_any_timeout(seed):
+    job = ModelJob(2, sms=2)
+    results = job.queue(rows_of(136), SIGNAL, ranks=[0])
+    results += job.queue(rows_of(136), BARRIER, ranks=[1])
+    job.run(seed, check_races=False)
+    assert [fault_of(gpu) for gpu in job.gpus] == [(PEER_DISAGREES, [1]), (PEER_DISAGREES, [0])]
+    assert all(result.isnan().all() for result in results)
+
+
 def test_a_missing_rank_is_a_deadlock_while_no_deadline_may_expire(seed):
     job = ModelJob(2, sms=1)
     job.queue(BY_NAME["m10"], ranks=[0])

@@ -7,10 +7,11 @@ namespace dg {
 
 // Counts this rank into a barrier, in every peer's memory and the host's. With `wait` it is the
 // barrier. Without, NVSHMEM's follows, and the counts tell the watchdog who is missing from it.
-struct BarrierKernel {
+// A call's first one has its signature, and greets: a peer in another form comes to no barrier.
+template <int Peers> struct BarrierKernel {
   struct Arguments {
     Workspace workspace;
-    int peers;
+    u32 signature;
     int wait;
   };
 
@@ -19,21 +20,24 @@ struct BarrierKernel {
   DG_DEVICE static void run(const Arguments& arguments) {
     const Workspace& workspace = arguments.workspace;
     Control& own = workspace.control(workspace.rank);
-    const u64 state = ptx::load_acquire(&own.state);
+    const Call<Peers> call(workspace);
     const u32 count = ptx::load_acquire(&own.barriers[workspace.rank]) + 1;
     const int lane = ptx::lane_index();
     ptx::sync_warp();
     if (lane == 0 && !arguments.wait) {
       ptx::store_relaxed(&workspace.status->barrier, count | 1u << 31);
     }
-    if (state >> 32) return;
+    if (call.cut_off()) return;
 
     ptx::fence_system();
-    if (lane < arguments.peers) {
-      ptx::store_relaxed(&workspace.control(lane).barriers[workspace.rank], count);
+    if (lane < Peers) ptx::store_relaxed(&workspace.control(lane).barriers[workspace.rank], count);
+    if (arguments.signature) {
+      call.greet(arguments.signature);
+      call.await_greetings(arguments.signature);
     }
-    if (!arguments.wait) return;
-    PeerWait(workspace, u32(state)).until(arguments.peers, [&](int peer) {
+    const bool failing = ptx::ballot(ptx::load_acquire(&own.cell_tickets) & Control::failing);
+    if (failing || !arguments.wait) return;
+    PeerWait(workspace, call.epoch()).until(Peers, [&](int peer) {
       return int(ptx::load_acquire(&own.barriers[peer]) - count) >= 0;
     });
   }

@@ -61,8 +61,6 @@ class ReduceScatterWriter : public OutputWriter {
             if (Signalled && !call.cut_off()) signal(exchange.shards, call, tile);
           });
       if (!Signalled && ptx::elect_one()) ptx::wait_until_stores_land<0>();
-    } else if (!Signalled && helper == 1 && ptx::block_index() == 0) {
-      call.greet(exchange.signature);
     }
     reduce(params, call);
   }

@@ -25,17 +25,20 @@ def raise_bad_offsets(status: Status) -> NoReturn:
     )
 
 
-def raise_group_fault(group: Group, status: Status) -> NoReturn:
+def ranks_disagree(status: Status) -> bool:
+    return bool(status.fault & 0xFF == _PEER_DISAGREES)
+
+
+def group_fault(group: Group, status: Status) -> BaseException:
     """The group refuses all further work with the same error."""
-    kind = status.fault & 0xFF
     peers = [peer for peer in range(group.size) if status.fault >> 8 + peer & 1]
-    if kind == _PEER_MISSING:
-        raise group.fail_waiting(peers, "running a fused matmul, whose result is NaN")
+    if status.fault & 0xFF == _PEER_MISSING:
+        return group.fail_waiting(peers, "running a fused matmul, whose result is NaN")
     message = _STALLED
-    if kind == _PEER_DISAGREES:
+    if ranks_disagree(status):
         message = (
             f"{group.name_ranks(peers)} and {group.name_ranks([group.rank])} passed different "
             "shapes, dtypes or options to one call, whose result is NaN (uneven shards of a "
             "gather need gathered_size). Run with DIST_GEMM_CHECK=1 to see which"
         )
-    raise group.fail(RuntimeError(message))
+    return group.fail(RuntimeError(message))

@@ -8,7 +8,7 @@ import torch
 
 from dist_gemm import settings
 from dist_gemm.backends import clearance, cuda
-from dist_gemm.backends.faults import raise_group_fault
+from dist_gemm.backends.faults import group_fault
 from dist_gemm.comm import memory, topology
 from dist_gemm.comm.census import shared_capacity
 from dist_gemm.comm.group import Group, all_groups
@@ -70,7 +70,7 @@ class Link:
         """Raises if a call has failed, now or before."""
         self.group.raise_if_failed()
         if self._has_memory and self.status.fault:
-            raise_group_fault(self.group, self.status)
+            raise group_fault(self.group, self.status)
 
     def skip(self, fields: dict[str, str]) -> None:
         """What is left of a call that has nothing to send."""

@@ -5,10 +5,11 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from dist_gemm import settings
 from dist_gemm.backends.cuda import CudaGpu, checked
-from dist_gemm.backends.faults import raise_group_fault
+from dist_gemm.backends.faults import group_fault, ranks_disagree
 from dist_gemm.backends.gpu import Status
 from dist_gemm.comm.group import Group
 from dist_gemm.comm.workspace import BARRIERS_OFFSET
@@ -41,15 +42,18 @@ class Watchdog:
         while not self._stopped.wait(_LOOK_SECONDS):
             if self._status.barrier != barrier:
                 barrier, since = self._status.barrier, time.monotonic()
-            elif barrier and time.monotonic() - since > settings.current().timeout:
-                self._end_process()
+            elif barrier and time.monotonic() - since > self._patience():
+                return _end_process(self._error)
 
-    def _end_process(self) -> None:
-        try:
-            error = self._group.fail_waiting(self._missing(), "in NVSHMEM's barrier")
-            print(f"dist_gemm.PeerTimeoutError: {error}", file=sys.stderr, flush=True)
-        finally:
-            os._exit(1)
+    def _patience(self) -> float:
+        """A peer that is in another kind of call will never come."""
+        timeout = settings.current().timeout
+        return min(timeout, _UNRAISED_SECONDS) if ranks_disagree(self._status) else timeout
+
+    def _error(self) -> BaseException:
+        if ranks_disagree(self._status):
+            return group_fault(self._group, self._status)
+        return self._group.fail_waiting(self._missing(), "in NVSHMEM's barrier")
 
     def _missing(self) -> list[int]:
         rank, size = self._group.rank, self._group.size
@@ -76,11 +80,13 @@ class ReplayWatchdog:
         while not self._status.fault:
             if self._stopped.wait(_LOOK_SECONDS):
                 return
-        if self._stopped.wait(_UNRAISED_SECONDS) or self._group.failure is not None:
-            return
-        try:
-            raise_group_fault(self._group, self._status)
-        except RuntimeError as error:
-            print(f"dist_gemm: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
-        finally:
-            os._exit(1)
+        if not self._stopped.wait(_UNRAISED_SECONDS) and self._group.failure is None:
+            _end_process(lambda: group_fault(self._group, self._status))
+
+
+def _end_process(cause: Callable[[], BaseException]) -> None:
+    try:
+        error = cause()
+        print(f"dist_gemm: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from dist_gemm.backends.gpu import Geometry, KernelLaunch, Status
 from dist_gemm.jit.arguments import Struct, Wide
+from dist_gemm.jit.source import template
 from dist_gemm.matrices import round_up
 
 MAX_PEERS = 8
@@ -72,14 +73,15 @@ class Workspace:
     overlap_next_grid: bool = True  # False where a grid that started early could starve a peer
     captured: bool = False  # a CUDA graph points at it
 
-    def arrival(self, timeout: float, wait: bool) -> KernelLaunch:
+    def arrival(self, timeout: float, wait: bool, signature: int = 0) -> KernelLaunch:
         """Counts this rank into a barrier. With `wait`, it is the barrier."""
         arguments: Struct = {
             "workspace": self.struct(timeout),
-            "peers": len(self.bases),
+            "signature": signature,
             "wait": wait,
         }
-        return KernelLaunch.of("barrier", "BarrierKernel", Geometry(1, 32), arguments)
+        kernel_type = template("BarrierKernel", len(self.bases))
+        return KernelLaunch.of("barrier", kernel_type, Geometry(1, 32), arguments)
 
     def struct(self, timeout: float) -> Struct:
         return {

@@ -67,6 +67,9 @@ class ReduceScatterWriter(OutputWriter):
     def _agreed_fields(self, problem: Problem) -> dict[str, str]:
         return problem.agreed_fields() | {"sync": str(self.sync)}
 
+    def _signature(self, problem: Problem) -> int:
+        return zlib.crc32(repr(self._agreed_fields(problem)).encode()) or 1
+
     def _accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
         assert problem.scatter
         rows, cols = config.tile
@@ -104,15 +107,17 @@ class ReduceScatterWriter(OutputWriter):
             return [gemm]
         workspace = site.workspace
         assert workspace
-        barrier: list[Step] = [workspace.arrival(site.timeout, wait=workspace.barrier is None)]
-        if workspace.barrier:
-            barrier.append(workspace.barrier)
+        first, second = (
+            workspace.arrival(site.timeout, workspace.barrier is None, signature)
+            for signature in (self._signature(site.problem), 0)
+        )
+        nvshmems = [workspace.barrier] if workspace.barrier else []
         kernel_type = template("ReduceKernel", *_types(site))
         geometry = Geometry(2 * gemm.geometry.blocks, _REDUCE_THREADS)
         reduce = KernelLaunch.of(
             "barrier", kernel_type, geometry, self._reduction(site), self._definitions(site)
         )
-        return [*barrier, gemm, *barrier, reduce]
+        return [first, *nvshmems, gemm, second, *nvshmems, reduce]
 
     def _reduction(self, site: Site) -> Struct:
         problem, scatter, shards = site.problem, site.problem.scatter, Shards.of(site.problem)
@@ -127,7 +132,7 @@ class ReduceScatterWriter(OutputWriter):
             "exchange": {
                 "workspace": site.workspace.struct(site.timeout),
                 "shards": shards.struct(problem),
-                "signature": zlib.crc32(repr(self._agreed_fields(problem)).encode()) or 1,
+                "signature": self._signature(problem),
                 "pitch": shards.slot_cols * scatter.wire_dtype.itemsize,
                 "slot_bytes": Wide(shards.slot_bytes),
             },
