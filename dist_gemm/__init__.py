@@ -21,6 +21,7 @@ from dist_gemm.quantization import quantize
 from dist_gemm.recorded import gradients as _gradients
 from dist_gemm.settings import configure
 
+__version__ = "0.1.0"
 __all__ = [
     "PeerTimeoutError",
     "all_gather_matmul",

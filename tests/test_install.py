@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import dist_gemm
 import ranks
 
 PACKAGED = ["pyproject.toml", "README.md", ".gitignore", "dist_gemm", "csrc"]
@@ -83,6 +84,7 @@ def install(package, tmp_path):
 
 def test_a_git_url_installs(tmp_path):
     site, _ = install(as_git_url, tmp_path)
+    assert (site / f"dist_gemm-{dist_gemm.__version__}.dist-info").is_dir()
     modules = {path.relative_to(site) for path in (site / "dist_gemm").rglob("*.py")}
     assert modules == {
         path.relative_to(ranks.ROOT) for path in ranks.ROOT.glob("dist_gemm/**/*.py")
