@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dist_gemm import lazy
 from dist_gemm.epilogue import emit
 from dist_gemm.epilogue.capture import capture
 from dist_gemm.epilogue.program import ROLES, Captures, Closure, Lambdas
@@ -29,7 +30,7 @@ def customise(
         return operands, options, writer
     check_plain("a", operands.a)
     partial, epilogue, store = closures = [
-        None if function is None else capture(role, function, operands.a.device)
+        None if function is None else _resolved(capture(role, function, operands.a.device))
         for role, function in zip(ROLES, functions, strict=True)
     ]
     if (store or is_external) and operands.out is not None:
@@ -54,6 +55,14 @@ def customise(
     )
     captures = Captures(partial, epilogue, store, write, packed)
     return operands._replace(captures=captures), Options(*options)._replace(lambdas=lambdas), writer
+
+
+def _resolved(closure: Closure) -> Closure:
+    if not any(map(lazy.is_lazy, closure.tensors)):
+        return closure
+    for slot in closure.program.written:
+        lazy.check_holds_its_values("a tensor that store assigns to", closure.tensors[slot])
+    return closure._replace(tensors=tuple(map(lazy.resolve, closure.tensors)))
 
 
 def _check_overlaps(operands: Operands, closures: list[Closure | None]) -> None:

@@ -4,13 +4,14 @@ import ctypes
 import functools
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from dist_gemm import plan, settings
+from dist_gemm import lazy, plan, settings
 from dist_gemm.backends import cuda, portable
 from dist_gemm.backends.calls import CollectiveCall, LocalCall
 from dist_gemm.comm import topology
@@ -28,8 +29,9 @@ from dist_gemm.writers.external import ExternalWriter
 
 Call = Callable[[Operands], torch.Tensor | None]
 
-_MOST_CALLS = 4096  # per group: a server sees every M
+MOST_CALLS = 4096  # of about 10 KB, in the whole process: a server sees every M
 _local_calls: dict[Any, Any] = {}
+_oldest_first = deque[tuple[dict[Any, Any], Any]]()  # each call's table and key
 _explained: set[str] = set()
 
 
@@ -66,7 +68,11 @@ def run(
     if known is None:
         problem = problem_of(operands, Options(*options), group)
         check_call(operands)
-        known = remember(calls, key, _prepare(problem, group, writer))
+        if any(map(lazy.is_lazy, operands.tensors().values())):
+            plain = run(lazy.resolved(operands), options, group, writer, dry_run=True)
+            known = remember(calls, key, functools.partial(lazy.run, plain))
+        else:
+            known = remember(calls, key, _prepare(problem, group, writer))
     else:
         check_call(operands)
     if dry_run:
@@ -86,9 +92,11 @@ def launch(call: Call, operands: Operands) -> torch.Tensor | None:
 
 def remember(calls: dict[Any, Any], key: Any, call: Any) -> tuple[Any, settings.Settings]:
     """The entry keeps the settings alive, and so their id, which is part of `key`."""
-    if len(calls) >= _MOST_CALLS:
-        calls.pop(next(iter(calls)), None)
+    if len(_oldest_first) >= MOST_CALLS:
+        table, oldest = _oldest_first.popleft()
+        table.pop(oldest, None)
     entry = calls[key] = call, settings.current()
+    _oldest_first.append((calls, key))
     return entry
 
 
@@ -196,7 +204,8 @@ def _empty_result(problem: Problem, group: Group | None, operands: Operands) -> 
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    aligned = tensor.data_ptr() % 16 == 0
+    address = tensor.data_ptr()
+    aligned = address % 16 == 0 if address and not tensor.is_neg() else None  # see lazy.py
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned
 
 

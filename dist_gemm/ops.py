@@ -53,20 +53,15 @@ def matmul(
     """
     extras = Extras.of(a_scale, b_scale, offsets, combine)
     operands = Operands(a, b, alpha, bias, residual, out, None, extras)
-    if is_recorded(a, b, bias, residual):
-        ranks, options = (
-            (calls.LOCAL, (out_dtype,)) if writer is None else _route(writer, out_dtype)
-        )
-        return calls.product(operands, options, ranks, writer, (partial_epilogue, epilogue, store))
-    if writer is None and epilogue is None and store is None and partial_epilogue is None:
+    plain = epilogue is store is partial_epilogue is None and not is_recorded(a, b, bias, residual)
+    if plain and writer is None:
         return dispatch.run(operands, (out_dtype,), None, None)
     ranks, options = (calls.LOCAL, (out_dtype,)) if writer is None else _route(writer, out_dtype)
-    group = None if ranks is calls.LOCAL else resolve(ranks)
-    plain = epilogue is None and store is None and partial_epilogue is None
-    if not (plain and writer is not None and writer._built_in):
-        lambdas = partial_epilogue, epilogue, store
-        operands, options, writer = customise(operands, options, writer, lambdas)
-    return dispatch.run(operands, options, group, writer)
+    if plain and writer is not None and writer._built_in:
+        return dispatch.run(
+            operands, options, None if ranks is calls.LOCAL else resolve(ranks), writer
+        )
+    return _in_full(operands, options, ranks, writer, (partial_epilogue, epilogue, store))
 
 
 def matmul_reduce_scatter(
@@ -103,13 +98,9 @@ def matmul_reduce_scatter(
     extras = Extras.of(a_scale, b_scale, offsets, combine)
     operands = Operands(a, b, alpha, bias, residual, out, None, extras)
     options: tuple[Any, ...] = out_dtype, scatter_dim, reduce_op, wire_dtype
-    if is_recorded(a, b, bias, residual):
-        return calls.product(operands, options, group, None, (partial_epilogue, epilogue, store))
-    if epilogue is not None or store is not None or partial_epilogue is not None:
-        operands, options, _ = customise(
-            operands, options, None, (partial_epilogue, epilogue, store)
-        )
-    return dispatch.run(operands, options, resolve(group), None)
+    if epilogue is store is partial_epilogue is None and not is_recorded(a, b, bias, residual):
+        return dispatch.run(operands, options, resolve(group), None)
+    return _in_full(operands, options, group, None, (partial_epilogue, epilogue, store))
 
 
 def matmul_all_reduce(
@@ -140,13 +131,9 @@ def matmul_all_reduce(
     extras = Extras.of(a_scale, b_scale, offsets, combine)
     operands = Operands(a, b, alpha, bias, residual, out, None, extras)
     options: tuple[Any, ...] = out_dtype, -1, reduce_op, wire_dtype, True
-    if is_recorded(a, b, bias, residual):
-        return calls.product(operands, options, group, None, (partial_epilogue, epilogue, store))
-    if epilogue is not None or store is not None or partial_epilogue is not None:
-        operands, options, _ = customise(
-            operands, options, None, (partial_epilogue, epilogue, store)
-        )
-    return dispatch.run(operands, options, resolve(group), None)
+    if epilogue is store is partial_epilogue is None and not is_recorded(a, b, bias, residual):
+        return dispatch.run(operands, options, resolve(group), None)
+    return _in_full(operands, options, group, None, (partial_epilogue, epilogue, store))
 
 
 def all_gather_matmul(
@@ -264,6 +251,12 @@ def finalize() -> None:
             group.link.close()
             group.link = None
         group.calls.clear()
+
+
+def _in_full(operands: Operands, *rest: Any) -> Any:
+    """A product that needs more than its launch. The arguments are `calls.product`'s."""
+    recorded = is_recorded(operands.a, operands.b, operands.bias, operands.residual)
+    return calls.product(operands, *rest) if recorded else calls.run_eagerly(operands, *rest)
 
 
 def _for_each(weights: Any, options: dict[str, Any]) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dist_gemm import settings
+from dist_gemm import lazy, settings
 from dist_gemm.backends import cuda
 from dist_gemm.backends.quantize import QuantizeCall, portable
 from dist_gemm.matrices import Matrix, ceil_div
@@ -54,7 +54,7 @@ def quantize(
     if is_traced:
         result: tuple[Tensor, Tensor] = _in_graph(x, [size or 0 for size in block or ()], dtype)
         return result
-    device = x.device
+    x, device = lazy.resolve(x), x.device
     how, kernel = _prepare(Layout.of(x), block, dtype, device, settings.current().backend)
     if how is None:
         return quantize(x.contiguous(), block, dtype=dtype)

@@ -151,6 +151,8 @@ def check_plain(name: str, tensor: object) -> None:
         raise TypeError(f"{name} is in torch.jit.trace; use torch.compile or torch.export instead")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device, and has no values; move it to a real one")
+    if tensor.numel() and not tensor.data_ptr() and not tensor._is_zerotensor():
+        raise ValueError(f"{name} has no memory: its storage has been freed, as by FSDP's reshard")
 
 
 def _check_factors(a: torch.Tensor, b: torch.Tensor, grouped: bool) -> None:

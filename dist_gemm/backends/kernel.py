@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable
 
 import torch
@@ -10,17 +11,19 @@ from dist_gemm.backends import chips
 from dist_gemm.backends.gpu import Gpu, KernelLaunch, Status
 from dist_gemm.comm.workspace import Workspace
 from dist_gemm.epilogue.program import ROLES
-from dist_gemm.jit.arguments import Captured, Number, Pointer, TensorMap, pack
+from dist_gemm.jit.arguments import Captured, Number, Pointer, pack
 from dist_gemm.matrices import Matrix
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Extras, Operands
 
 # What fills a launch's holes, in the order of a call's `values`.
 _ADDRESSES = ("a", "b", "out", "scratch", "bias", "residual", "gathered", "alpha_on_device")
-_NAMES = (*_ADDRESSES, "alpha", *ROLES, "writer", *Extras._fields)
-_NO_CAPTURES = (b"",) * (len(ROLES) + 1)
+_CAPTURES = (*ROLES, "writer")
 _Values = tuple[float | bytes, ...]
-_REMEMBERED = 1024  # sets of addresses per launch: a model has one for each of its layers
+# In the whole process. A model's step has a set of addresses for each of its matmuls.
+MOST_ARGUMENT_SETS = 8192  # of about 3 KB
+_arguments = functools.lru_cache(MOST_ARGUMENT_SETS)(operator.call)
+_encoded = functools.lru_cache(MOST_ARGUMENT_SETS)(operator.call)
 
 
 class KernelCall:
@@ -34,13 +37,13 @@ class KernelCall:
         workspace: Workspace | None,
         timeout: float,
     ) -> None:
-        self.plan = plan
+        self.plan, problem = plan, plan.problem
+        names = *_ADDRESSES, "alpha", *(_CAPTURES if problem.lambdas else ()), *Extras._fields
         self._steps = [
-            bind(step, gpu) if isinstance(step, KernelLaunch) else _ignore_values(step)
+            bind(step, gpu, names) if isinstance(step, KernelLaunch) else _ignore_values(step)
             for step in chips.steps(plan, status, workspace, timeout)
         ]
         self._copies = any(matrix and matrix.copied for matrix in vars(plan.matrices).values())
-        problem = plan.problem
         self._new_result = functools.partial(
             torch.empty, *problem.result_shape, dtype=problem.out_dtype, device=problem.device
         )
@@ -97,8 +100,7 @@ class KernelCall:
         if captures is not None:
             values += captures.packed
         if operands.extras is not None:
-            addresses = [0 if each is None else each.data_ptr() for each in operands.extras]
-            values += (*(() if captures else _NO_CAPTURES), *addresses)
+            values += tuple([0 if each is None else each.data_ptr() for each in operands.extras])
         for step in self._steps:
             step(values, stream)
 
@@ -123,13 +125,13 @@ def _ignore_values(step: Callable[[int], None]) -> Callable[[_Values, int], None
 
 
 def bind(
-    launch: KernelLaunch, gpu: Gpu, names: tuple[str, ...] = _NAMES
+    launch: KernelLaunch, gpu: Gpu, names: tuple[str, ...] = _ADDRESSES
 ) -> Callable[[_Values, int], None]:
+    """The result launches with values in the order of `names`, on a stream."""
     launcher = gpu.launcher(launch.source, launch.geometry)
     packed = pack(launch.arguments)
     size, fixed = len(packed.data), bytearray(packed.data + bytes(8))
     fillers: list[tuple[int, int, Callable[..., bytes]]] = []
-    encoders: dict[TensorMap, Callable[[int], bytes]] = {}
     for offset, hole in packed.holes:
         if isinstance(hole, Pointer):
             fillers.append((offset, names.index(hole.name), _pointer_bytes))
@@ -138,15 +140,14 @@ def bind(
         elif isinstance(hole, Captured):
             fillers.append((offset, names.index(hole.name), bytes))
         elif isinstance(hole.start, Pointer):
-            encoder = encoders.setdefault(hole, _encoder(gpu, hole))
+            encoder = functools.partial(_encoded, functools.partial(gpu.encode, hole))
             fillers.append((offset, names.index(hole.start.name), encoder))
         else:
             fixed[offset : offset + 128] = gpu.encode(hole, hole.start)
     buffer_type = ctypes.c_char * len(fixed)
 
     # Each set of values has bytes of its own, so threads can launch at the same time.
-    @functools.lru_cache(maxsize=_REMEMBERED)
-    def arguments_for(values: _Values) -> tuple[int, object]:
+    def fill_in(values: _Values) -> tuple[int, object]:
         data = fixed.copy()
         for offset, index, fill in fillers:
             filling = fill(values[index])
@@ -157,14 +158,10 @@ def bind(
         return address + size, buffer
 
     def step(values: _Values, stream: int) -> None:
-        pointer, _keep_alive = arguments_for(values)
+        pointer, _keep_alive = _arguments(fill_in, values)
         launcher(pointer, stream)
 
     return step
-
-
-def _encoder(gpu: Gpu, tensor_map: TensorMap) -> Callable[[int], bytes]:
-    return functools.lru_cache(maxsize=_REMEMBERED)(functools.partial(gpu.encode, tensor_map))
 
 
 def _pointer_bytes(address: int) -> bytes:

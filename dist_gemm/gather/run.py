@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dist_gemm import dispatch, settings
+from dist_gemm import dispatch, lazy, settings
 from dist_gemm.comm.group import Group
 from dist_gemm.custom import Lambda, customise
 from dist_gemm.gather import alone
@@ -66,6 +66,7 @@ def _scales(a: Tensor, a_scale: Tensor, shape: tuple[int, ...]) -> tuple[Tensor,
     may have their own, and a shard of one row could not tell the two kinds apart."""
     check_plain("a_scale", a_scale)
     check_call(Operands(a, a, extras=Extras(a_scale)))  # the gathered copy would hide a gradient
+    a_scale = lazy.resolve(a_scale)
     if a_scale.numel() == 1:
         a_scale = a_scale.reshape(1).expand(*a.shape[:-1], 1)
     if a_scale.shape[:-1] != a.shape[:-1]:

@@ -62,10 +62,10 @@ def product(
     last two are for layers: see `library.Product`."""
     _check_gradients(operands, lambdas, writer)
     if reason := _needs_eager(operands, lambdas, writer):
-        return outside_graph(_run, reason)(operands, options, group, writer, lambdas)
+        return outside_graph(run_eagerly, reason)(operands, options, group, writer, lambdas)
     if not _is_tracing():
         with torch.no_grad():  # torch's dispatcher would have errors of its own
-            _run(operands, options, group, writer, lambdas, dry_run=True)
+            run_eagerly(operands, options, group, writer, lambdas, dry_run=True)
     operands = _cast(operands)
     out_dtype, dim, reduce_op, wire_dtype, to_all, *_ = Options(*options)
     out_dtype, made_as = _dtypes(operands, out_dtype, lambdas)
@@ -231,7 +231,7 @@ def outside_graph(function: Callable[..., Any], reason: str) -> Any:
     return torch.compiler.disable(function)
 
 
-def _run(
+def run_eagerly(
     operands: Operands,
     options: tuple[Any, ...],
     group: Any,

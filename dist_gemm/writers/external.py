@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dist_gemm.jit.arguments import Captured, Struct, Value, Wide, pack
+from dist_gemm.lazy import check_holds_its_values
 from dist_gemm.validate import check_plain
 from dist_gemm.writers.base import OutputWriter, Site
 
@@ -57,6 +58,7 @@ class ExternalWriter(OutputWriter):
 def _field(source: str, value: Any) -> Value:
     if isinstance(value, torch.Tensor):
         check_plain(f"a tensor in {source}", value)
+        check_holds_its_values(f"a tensor in {source}", value)
         return Wide(value.data_ptr())
     if isinstance(value, tuple | list):
         return [_field(source, each) for each in value]
