@@ -1,12 +1,14 @@
-"""Kills or stops one rank of a CPU job in mid-run, and checks how the others end.
+"""Kills or stops one rank in mid-run, and checks how the others end.
 
     PYTHONPATH=. python tests/lose_a_rank.py --trials 20
+    PYTHONPATH=. launch/one_gpu.sh 4 python tests/lose_a_rank.py --trials 3 --gpu
 
 The ranks are forked, which spares each trial the import of torch. As under srun, no launcher ends
 the survivors: each must name the lost rank and exit by itself.
 """
 
 import argparse
+import importlib
 import itertools
 import os
 import random
@@ -57,15 +59,22 @@ def checked(x, w):
 WORKLOADS = backward, checked, all_gather, all_reduce, reduce_scatter
 
 
-def rank_main(workload, timeout, running):
-    """Ends only by an exception."""
+def rank_main(workload, timeout, running, last_words):
+    """Ends only by an exception, or by `last_words()`."""
     dist_gemm.init()
-    x, w = torch.full((50, 64), 1.0 + torch.distributed.get_rank()), torch.ones(64, 64)
+    kind = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu",)
+    x = torch.full((50, 64), 1.0 + torch.distributed.get_rank()).to(*kind)
+    w = torch.ones(64, 64).to(*kind)
     first = workload(x, w)
+    assert torch.equal(first, first), "a first result with NaN"
+    torch.distributed.all_reduce(torch.zeros(1))  # all have loaded their kernels
     dist_gemm.configure(timeout=timeout)
     running.touch()
     while True:
-        assert torch.equal(workload(x, w), first), "a wrong result"
+        results = [workload(x, w) for _ in range(3)]
+        dist_gemm.synchronize()
+        assert all(torch.equal(result, first) for result in results), "a wrong result"
+        last_words()
 
 
 def start(rank, size, port, folder, workload, timeout):
@@ -78,7 +87,14 @@ def start(rank, size, port, folder, workload, timeout):
     os.dup2(log, 2)
     place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()})
-    rank_main(workload, timeout, folder / f"{rank}.running")
+    order = folder / f"{rank}.signal"
+
+    def obey():
+        if order.exists():
+            torch.cuda.synchronize()
+            os.kill(os.getpid(), int(order.read_text()))
+
+    rank_main(workload, timeout, folder / f"{rank}.running", obey)
 
 
 def wait_until(done, seconds):
@@ -88,7 +104,7 @@ def wait_until(done, seconds):
     return done()
 
 
-def trial(sign, workload, size, victim, timeout):
+def trial(sign, workload, size, victim, timeout, on_gpu):
     """What went wrong, if anything, and whether each survivor named the victim alone."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -97,18 +113,24 @@ def trial(sign, workload, size, victim, timeout):
     ids = [start(rank, size, port, folder, workload, timeout) for rank in range(size)]
     survivors, statuses = [rank for rank in range(size) if rank != victim], {}
 
-    def have_exited():
+    def exited():
         for rank in set(survivors) - set(statuses):
             process, status = os.waitpid(ids[rank], os.WNOHANG)
             if process:
                 statuses[rank] = os.waitstatus_to_exitcode(status)
-        return len(statuses) == len(survivors)
+        return len(statuses)
 
     problems, alone = [], True
-    if wait_until(lambda: len(list(folder.glob("*.running"))) == size, 60):
-        time.sleep(random.uniform(0, 0.1))
+    wait_until(lambda: exited() or len(list(folder.glob("*.running"))) == size, 120)
+    if exited():
+        problems.append("a rank ended before any was lost")
+    time.sleep(random.uniform(0, 0.1))
+    if on_gpu:  # MPS does not survive the loss of a client whose kernels are running
+        (folder / "draft").write_text(str(int(sign)))
+        (folder / "draft").rename(folder / f"{victim}.signal")
+    else:
         os.kill(ids[victim], sign)
-        wait_until(have_exited, timeout + GRACE)
+    wait_until(lambda: exited() == len(survivors), timeout + GRACE)
     for rank in set(range(size)) - set(statuses):
         os.kill(ids[rank], signal.SIGKILL)
         os.waitpid(ids[rank], 0)
@@ -118,7 +140,7 @@ def trial(sign, workload, size, victim, timeout):
         named = (found[1] or found[2]).split(", ") if found else []
         alone &= named == [str(victim)]
         if statuses.get(rank) != 1 or str(victim) not in named:
-            problems.append(f"rank {rank} ended with {statuses.get(rank)}:\n{log[-600:]}")
+            problems.append(f"rank {rank} ended with {statuses.get(rank)}:\n{log[-1500:]}")
     for file in folder.iterdir():
         file.unlink()
     folder.rmdir()
@@ -131,22 +153,30 @@ def main():
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--timeout", type=float, default=2, help="seconds to wait for a peer")
     parser.add_argument("--signal", choices=SIGNALS, nargs="+", default=list(SIGNALS))
+    parser.add_argument("--gpu", action="store_true", help="on the kernels, not on the CPU")
     arguments = parser.parse_args()
-    os.environ.update(CUDA_VISIBLE_DEVICES="", DIST_GEMM_BACKEND="portable")
+    if arguments.gpu:  # nothing here may start CUDA, which would not survive the fork
+        os.environ.update(DIST_GEMM_BACKEND="kernel")
+        sys.modules["cupy"] = None
+        importlib.import_module("nvshmem.core")
+    else:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DIST_GEMM_BACKEND="portable")
     torch.set_num_threads(1)
     torch.compiler.disable(print)  # a custom op's first call would import the compiler in each rank
     plans, failed = enumerate(itertools.cycle(WORKLOADS)), 0
     for name in arguments.signal:
-        right = exact = 0
+        right, exact, began = 0, 0, time.monotonic()
         for index, workload in itertools.islice(plans, arguments.trials):
             # The second victim is rank 0, whose store the second workload needs.
             size, victim = arguments.ranks, (1 - index) % arguments.ranks
-            problems, alone = trial(SIGNALS[name], workload, size, victim, arguments.timeout)
+            how = arguments.timeout, arguments.gpu
+            problems, alone = trial(SIGNALS[name], workload, size, victim, *how)
             right, exact = right + (not problems), exact + alone
             for problem in problems:
                 print(f"{name} rank {victim} in {workload.__name__}: {problem}")
         failed += arguments.trials - right
-        print(f"{name}: {right} of {arguments.trials} right; {exact} named no other rank")
+        print(f"{name}: {right} of {arguments.trials} right; {exact} named no other rank", end="")
+        print(f" ({time.monotonic() - began:.0f} s)")
     return bool(failed)
 
 

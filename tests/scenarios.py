@@ -4,7 +4,9 @@ import gc
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from unittest import mock
@@ -17,10 +19,13 @@ from torch.distributed.device_mesh import DeviceMesh
 import dist_gemm
 import expert_scenarios
 import lambda_scenarios
+import lazy_scenarios
 import scaled_cases
+import soak
 import tensor_parallel
 import workspace_scenarios
 from cases import BY_NAME, CASES, NUMBERS, SHAPES, Call, Case, assert_exact
+from dist_gemm import dispatch
 from dist_gemm.comm import watchdog
 from dist_gemm.comm.group import resolve
 from job import LOCAL_WRITERS, SYNCS, Job, configured
@@ -225,6 +230,8 @@ def output_has_over_two_billion_elements(job):
 
 for _function in lambda_scenarios.SCENARIOS:
     scenario(forms=[*SYNCS, "portable"])(_function)
+for _function in lazy_scenarios.SCENARIOS:
+    scenario(forms=["signal"], most=4)(_function)
 scenario(forms=[*SYNCS, "portable"])(
     expert_scenarios.bad_offsets_are_reported_and_the_next_call_works
 )
@@ -258,6 +265,36 @@ def thousand_calls_with_a_rank_delayed(job):
         wrong[index] = (job.run(call, alpha=scale) != call.expected * scale).sum()
     job.synchronize()
     assert not wrong.any(), f"wrong calls: {wrong.nonzero().flatten().tolist()[:20]}"
+
+
+@scenario(forms=["signal"], least=3, most=3)
+def short_soak_on_the_cpu(job):
+    few = mock.patch.multiple(dispatch, MOST_CALLS=32, _oldest_first=deque())
+    with few, configured(backend="portable"):
+        soak.run(replace(job, device=torch.device("cpu")), calls=300)
+
+
+@scenario(least=2, most=4)
+def threads_call_at_once(job):
+    """Collectives must keep one order, so one thread makes those, and two make local products."""
+    summed, local = job.build(PLAIN), [case.call(device=job.device) for case in (OTHER, SMALL)]
+    turns = range(200 if job.on_kernels else 5)
+    job.check(PLAIN)
+    for call in local:  # on a shared GPU, loading a kernel can wait for a peer's
+        dist_gemm.matmul(call.a, call.b)
+    job.synchronize()
+    job.meet()
+
+    def repeat(function, call):
+        return [(call, function(call)) for _ in turns]
+
+    with ThreadPoolExecutor(3) as pool:
+        work = [pool.submit(repeat, lambda x: dist_gemm.matmul(x.a, x.b), x) for x in local]
+        work.append(pool.submit(repeat, job.run, summed))
+    job.synchronize()
+    for thread in work:
+        for call, result in thread.result():
+            call.check(result)
 
 
 @scenario(gpu=True)
@@ -372,6 +409,29 @@ def check_names_the_rank_and_the_field(job):
         job.check(OTHER)
 
 
+@scenario(forms=["barrier"], least=2, gpu=True)
+def late_rank_in_nvshmems_barrier_is_named_by_the_watchdog(job):
+    """The exit is a mock, and the rank comes after all: under MPS, no running rank may end."""
+    job.check(PLAIN)
+    group, call, ended = resolve(job.group), job.build(PLAIN), threading.Event()
+    if group.link.workspace.barrier is None:  # a shared GPU without MPS, or a later group
+        return
+    with configured(timeout=0.5), mock.patch("os._exit", lambda _: ended.set()):
+        job.meet()
+        if job.rank != 1:
+            job.run(call)
+            ended.wait(10)
+        job.meet()
+        if job.rank == 1:
+            job.run(call)
+        torch.cuda.synchronize()
+    failure = group.failure
+    job.meet()
+    group.failure, group.link.status.fault = None, 0  # later checks need the default group
+    dist_gemm.finalize()
+    assert job.rank == 1 or "waiting for rank 1 while in NVSHMEM's barrier" in str(failure)
+
+
 @scenario(forms=["signal"])
 def calls_work_after_finalize(job):
     job.check(PLAIN)
@@ -409,6 +469,17 @@ def fault_rank_passes_another_m(job):
                 job.run(call)
     if isinstance(error, ValueError):  # it was refused before anything was sent
         job.check(OTHER)
+
+
+@scenario(forms=["signal"], least=2, gpu=True)
+def fault_rank_passes_another_sync(job):
+    job = job.on_new_group(range(2))
+    if job:
+        forms = [replace(job, form=form) for form in SYNCS]
+        for each in forms:
+            each.check(PLAIN)
+        call = job.build(PLAIN)
+        _expect_failure(forms[job.rank], call, RuntimeError, "different shapes, dtypes or options")
 
 
 @scenario(forms=["signal", "portable"], least=2)

@@ -20,11 +20,18 @@ job = Job(torch.device("cuda", torch.cuda.current_device()), dist.new_group(back
 calls = list(drop_in.calls(job))
 ours = [getattr(dist_gemm.compat, name)(*arguments) for name, arguments, _ in calls]
 job.synchronize()
-for (name, arguments, expected), result in zip(calls, ours, strict=True):
-    drop_in.compare(result, expected)
+agreed = compared = 0
+for index, (name, arguments, expected) in enumerate(calls):
+    drop_in.compare(ours[index], expected)
     if name == "fused_scaled_matmul_reduce_scatter" and arguments[5] != arguments[6]:
         continue  # torch's then scatters the flattened rows, which is right only for a batch of one
     job.meet()
-    theirs = getattr(torch.ops.symm_mem, name)(*arguments)
-    drop_in.compare(result, theirs)
-    print(f"{name} agrees")
+    compared += 1
+    try:
+        drop_in.compare(ours[index], getattr(torch.ops.symm_mem, name)(*arguments))
+        agreed += 1
+    except (AssertionError, RuntimeError, ValueError) as error:
+        print(f"call {index}, of {name}, differs on rank {job.rank}: {error}")
+print(f"{agreed} of {compared} calls agree")
+job.meet()
+sys.exit(agreed < compared)

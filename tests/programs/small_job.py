@@ -46,6 +46,24 @@ def twice():
         dist.destroy_process_group()
 
 
+def nvshmem_started_by_torch():
+    import torch.distributed._symmetric_memory as symm_mem
+
+    dist_gemm.init()
+    dist_gemm.configure(backend="kernel")
+    symm_mem.set_backend("NVSHMEM")
+    theirs = symm_mem.empty(1024, device="cuda").fill_(dist.get_rank())
+    handle = symm_mem.rendezvous(theirs, dist.group.WORLD)
+    call()
+    memory = resolve(None).link._memory
+    assert type(memory).__name__ == "NvshmemHeap" and not memory._started, memory
+    dist_gemm.finalize()
+    dist.barrier()
+    assert handle.get_buffer(0, (1024,), theirs.dtype).eq(0).all()  # torch's runtime lives on
+    assert symm_mem.empty(1 << 20, device="cuda").fill_(1).all()
+    call(2)
+
+
 def split_communicator():
     from mpi4py import MPI
 
