@@ -19,6 +19,7 @@ _NVSHMEM_DEFAULTS = {
     "NVSHMEM_REMOTE_TRANSPORT": "none",
     "NVSHMEM_DISABLE_NVLS": "1",
     "NVSHMEM_DISABLE_NCCL": "1",
+    "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",  # that thread polls, and so takes a whole core
 }
 
 
