@@ -67,7 +67,8 @@ def checks(size, on_gpu):
         if size in sizes and (on_gpu or not needs_gpu):
             name = function.__name__
             found += [Check(f"{f}-{name}", f, function) for f in its_forms if f in forms]
-    return found
+    # finalize() would wait for the ranks whose group has failed.
+    return sorted(found, key=lambda check: "fault_" in check.name)
 
 
 def scenario(forms=SYNCS, least=1, most=64, gpu=False):
