@@ -15,6 +15,7 @@ from dist_gemm import dispatch, outer
 from dist_gemm.comm.group import Group, resolve
 from dist_gemm.gather import run as gathering
 from dist_gemm.problem import Extras, Operands, Options
+from dist_gemm.recorded import inductor
 from dist_gemm.scales import QUANTISED_DTYPES
 from dist_gemm.writers import (
     OutputWriter,
@@ -128,7 +129,12 @@ def group_named(name: str) -> Group:
 
 
 def _define(
-    name: str, arguments: Any, result: str, run: Callable[..., Any], fake: Callable[..., Any]
+    name: str,
+    arguments: Any,
+    result: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    is_collective: bool = True,
 ) -> Any:
     fields = ", ".join(f"{_SCHEMA_TYPES[v]} {k}" for k, v in arguments.__annotations__.items())
     operation = torch.library.custom_op(
@@ -137,7 +143,13 @@ def _define(
         mutates_args=(),
         schema=f"({fields}) -> {result}",
     )
-    operation.register_fake(lambda *values: fake(arguments(*values)))
+
+    @operation.register_fake
+    def _(*values: Any) -> Any:
+        if is_collective:
+            inductor.keep_in_order(getattr(torch.ops.dist_gemm, name).default)
+        return fake(arguments(*values))
+
     return operation
 
 
@@ -164,7 +176,7 @@ def _define_product(name: str, has_group: bool, to_all: bool) -> Any:
             shape[call.scatter_dim] = own_size(shape[call.scatter_dim], call.rank, call.world_size)
         return call.a.new_empty(shape, dtype=call.out_dtype or default_dtype(call.a))
 
-    return _define(name, Product, "Tensor", run, fake)
+    return _define(name, Product, "Tensor", run, fake, is_collective=has_group)
 
 
 def own_size(size: Any, rank: int, world_size: int) -> Any:
@@ -251,6 +263,7 @@ grouped_outer = _define(
     lambda call: call.left.new_empty(
         (call.offsets.shape[0], call.left.shape[1], call.right.shape[1])
     ),
+    is_collective=False,
 )
 matmul_gathered_factor = _define(
     "matmul_gathered_factor",
