@@ -246,11 +246,16 @@ def finalize() -> None:
 
     Call it on every rank or on none, before the process groups are destroyed.
     """
+    errors = []
     for group in reversed(all_groups()):
-        if group.link and group.failure is None and group.is_alive:
-            group.link.close()
-            group.link = None
+        try:
+            if group.link and group.is_alive and group.link.close():
+                group.link = None
+        except RuntimeError as error:  # peers are waiting in the other groups
+            errors.append(error)
         group.calls.clear()
+    if errors:
+        raise errors[0]
 
 
 def _in_full(operands: Operands, *rest: Any) -> Any:

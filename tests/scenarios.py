@@ -569,6 +569,19 @@ def fault_is_not_blamed_on_a_rank_that_only_gave_up(job):
 
 
 @scenario(forms=["signal"], least=2)
+def fault_on_one_rank_does_not_hold_up_finalize(job):
+    job = job.on_new_group()
+    job.check(PLAIN)
+    group, start = resolve(job.group), time.monotonic()
+    if job.rank == 1:
+        group.fail(RuntimeError("only this rank knows"))
+    assert not (group.link.close() if job.on_kernels else group.part(job.synchronize))
+    assert time.monotonic() - start < 10
+    with pytest.raises(RuntimeError, match="only this rank" if job.rank == 1 else "on rank 1$"):
+        job.check(PLAIN)
+
+
+@scenario(forms=["signal"], least=2)
 def fault_exchange_on_different_topics(job):
     group = resolve(job.on_new_group().group)
     with pytest.raises(RuntimeError, match="out of step: 'growing' on rank 0; 'starting' on"):

@@ -1,10 +1,11 @@
 """The ranks of a call: who they are, how their hosts talk, and whether they have failed."""
 
+import contextlib
 import json
 import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from dist_gemm.errors import PeerTimeoutError
 
 _STORE_SECONDS = 3.0  # in which a store whose host is running answers
 _NOTE_SECONDS = 0.5  # in which a rank that has given up says so
+_PARTING = "finalize()"
 
 
 class Group:
@@ -91,6 +93,21 @@ class Group:
         if differences:
             raise ValueError(f"the ranks must agree on {'. They must agree on '.join(differences)}")
 
+    def part(self, drain: Callable[[], None]) -> bool:
+        """Whether all ranks are sound after `drain()`. One that is not says so, and leaves."""
+        try:
+            if self.failure is None:
+                drain()
+        finally:
+            if self.failure is not None:
+                with self._lock, contextlib.suppress(RuntimeError):
+                    within(_STORE_SECONDS, lambda: self._leave_word(json.dumps([_PARTING, False])))
+        if self.failure is None:
+            sound = self.exchange(_PARTING, True)
+            if failed := [rank for rank in range(self.size) if not sound[rank]]:
+                self.fail(RuntimeError(f"a call of this group failed on {self.name_ranks(failed)}"))
+        return self.failure is None
+
     def fail(self, error: BaseException) -> BaseException:
         """Makes the group refuse all further work with its first error. Returns `error`."""
         if self.failure is None:
@@ -142,6 +159,13 @@ class Group:
         prefix = f"dist_gemm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         life = store.add(f"{prefix}/lives/{self.global_ranks[self.rank]}", 1)
         return dist.PrefixStore(f"{prefix}/{life}", store)
+
+    def _leave_word(self, message: str) -> None:
+        """This rank's part in a `_gather` whose outcome it does not need."""
+        self._turn += 1
+        key = f"{self._turn}/{self.global_ranks[self.rank]}"
+        self._store.set(key, message)
+        self._store.set(f"{key}/read", "")
 
     def _gather(self, topic: str, message: str) -> list[bytes]:
         store, timeout = self._store, settings.current().timeout

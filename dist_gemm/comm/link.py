@@ -98,12 +98,12 @@ class Link:
         assert self.workspace
         return self.workspace
 
-    def close(self) -> None:
-        """Collective."""
+    def close(self) -> bool:
+        """Collective. A group that has failed on any rank keeps its memory, and gives False."""
         if not self._has_memory:
-            return
-        self.synchronize()
-        self.group.exchange("finalize()", None)
+            return self.group.failure is None
+        if not self.group.part(self.synchronize):
+            return False
         for watchdog in self._watchdog, self._replays:
             if watchdog:
                 watchdog.stop()
@@ -111,6 +111,7 @@ class Link:
             self._memory.free(workspace.bases)
         self.workspace, self._retained = None, []
         self._memory.close()
+        return True
 
     def _workspaces(self) -> list[Workspace]:
         return [*self._retained, *filter(None, [self.workspace])]
