@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import dist_gemm
-from dist_gemm import dispatch
+from dist_gemm import dispatch, tiles
 from dist_gemm.backends import kernel
 from job import Job
 
@@ -53,6 +53,16 @@ class Range(NamedTuple):
 
 ON_GPU = Range(1000, 1024, (72, 520))  # the largest all-reduces are relayed
 ON_CPU = Range(48, 32, (8, 24))
+
+
+def few_tiles():
+    """The smallest of each kind: all of them would take minutes to compile."""
+    kinds = {}
+    for config in sorted(tiles.CONFIGS, key=lambda each: each.tile_m * each.tile_n):
+        blocks = config.cluster_m * config.cluster_n * config.max_split
+        if blocks <= 2 and config.tile[1] % 64 == 0 and not config.splits_tail:
+            kinds.setdefault((config.swap_ab, blocks, config.max_split), config)
+    return tuple(kinds.values())
 
 
 class Factors:
@@ -156,12 +166,12 @@ def run(job, calls):
     """Returns what to report."""
     soak, start = Soak(job, ON_GPU if job.on_kernels else ON_CPU), time.monotonic()
     soak.grow_workspace_to_the_full()
-    soak.run(calls // 5, new_shapes=min(calls // 5, dispatch.MOST_CALLS * 9 // 8))
+    soak.run(calls // 5, new_shapes=min(calls // 5, dispatch.MOST_CALLS * 5 // 4))
     assert len(dispatch._oldest_first) >= dispatch.MOST_CALLS, "too few calls to fill the caches"
     if job.on_kernels:
         assert kernel._arguments.cache_info().currsize == kernel.MOST_ARGUMENT_SETS
     before, filled = usage(job), time.monotonic()
-    soak.run(calls - calls // 5, new_shapes=dispatch.MOST_CALLS // 3)
+    soak.run(calls - calls // 5, new_shapes=dispatch.MOST_CALLS)
     after = usage(job)
     changes = ", ".join(f"{name} {before[name]} {after[name] - before[name]:+}" for name in before)
     assert all(after[name] - before[name] <= ALLOWANCE[name] for name in before), changes
@@ -173,7 +183,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--calls", type=int, default=100_000, help="at least 25,000")
     parser.add_argument("--timeout", type=float, default=60, help="seconds to wait for a peer")
+    parser.add_argument("--every-tile", action="store_true", help="about 140 kernels, not 30")
     arguments = parser.parse_args()
+    if not arguments.every_tile:
+        tiles.CONFIGS = few_tiles()
     dist_gemm.init()
     on_gpu = torch.cuda.is_available()
     dist_gemm.configure(backend="kernel" if on_gpu else "auto", timeout=arguments.timeout)
