@@ -472,8 +472,9 @@ def fault_rank_passes_another_m(job):
         job.check(OTHER)
 
 
-@scenario(forms=["signal"], least=2, gpu=True)
+@scenario(forms=["signal"], least=3, gpu=True)
 def fault_rank_passes_another_sync(job):
+    """On a sub-group: in NVSHMEM's barrier, this would end the process."""
     job = job.on_new_group(range(2))
     if job:
         forms = [replace(job, form=form) for form in SYNCS]

@@ -22,13 +22,13 @@ ours = [getattr(dist_gemm.compat, name)(*arguments) for name, arguments, _ in ca
 job.synchronize()
 agreed = compared = 0
 for index, (name, arguments, expected) in enumerate(calls):
-    drop_in.compare(ours[index], expected)
+    drop_in.compare(result := ours[index], expected)
     if name == "fused_scaled_matmul_reduce_scatter" and arguments[5] != arguments[6]:
         continue  # torch's then scatters the flattened rows, which is right only for a batch of one
     job.meet()
     compared += 1
     try:
-        drop_in.compare(ours[index], getattr(torch.ops.symm_mem, name)(*arguments))
+        drop_in.compare(result, getattr(torch.ops.symm_mem, name)(*arguments))
         agreed += 1
     except (AssertionError, RuntimeError, ValueError) as error:
         print(f"call {index}, of {name}, differs on rank {job.rank}: {error}")
