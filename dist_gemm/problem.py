@@ -1,6 +1,7 @@
 """A call's arguments, checked and frozen. Nothing here reads a tensor's values."""
 
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -250,7 +251,8 @@ class Problem:
 def shard_range(size: int, rank: int, world_size: int) -> range:
     """The indices that `rank` owns when `size` of them are shared out as by `torch.chunk`."""
     for name, value, least in ("size", size, 0), ("rank", rank, 0), ("world_size", world_size, 1):
-        if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        is_int = isinstance(value, int | torch.SymInt) or isinstance(value, numbers.Integral)
+        if isinstance(value, bool) or not is_int:
             raise TypeError(f"{name} must be an int, got {type(value).__name__}")
         if value < least:
             raise ValueError(f"{name} must be at least {least}, got {value}")

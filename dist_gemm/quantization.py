@@ -15,6 +15,7 @@ from dist_gemm.backends import cuda
 from dist_gemm.backends.quantize import QuantizeCall, portable
 from dist_gemm.matrices import Matrix, ceil_div
 from dist_gemm.problem import FLOAT_DTYPES, Layout
+from dist_gemm.recorded.calls import is_tracing
 from dist_gemm.scales import FP8_DTYPES
 from dist_gemm.validate import check_plain
 
@@ -42,7 +43,7 @@ def quantize(
     A block's largest magnitude maps to `dtype`'s, and a block of zeros gets a scale of 1.
     Both results have `x`'s memory order.
     """
-    is_traced = torch.compiler.is_dynamo_compiling()
+    is_traced = is_tracing() and isinstance(x, Tensor)
     if not is_traced:
         check_plain("x", x)
     if x.requires_grad and torch.is_grad_enabled():

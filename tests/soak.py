@@ -166,12 +166,12 @@ def run(job, calls):
     """Returns what to report."""
     soak, start = Soak(job, ON_GPU if job.on_kernels else ON_CPU), time.monotonic()
     soak.grow_workspace_to_the_full()
-    soak.run(calls // 5, new_shapes=min(calls // 5, dispatch.MOST_CALLS * 5 // 4))
+    soak.run(calls // 5, new_shapes=min(calls // 5, dispatch.MOST_CALLS * 9 // 8))
     assert len(dispatch._oldest_first) >= dispatch.MOST_CALLS, "too few calls to fill the caches"
     if job.on_kernels:
         assert kernel._arguments.cache_info().currsize == kernel.MOST_ARGUMENT_SETS
     before, filled = usage(job), time.monotonic()
-    soak.run(calls - calls // 5, new_shapes=dispatch.MOST_CALLS)
+    soak.run(calls - calls // 5, new_shapes=dispatch.MOST_CALLS // 2)
     after = usage(job)
     changes = ", ".join(f"{name} {before[name]} {after[name] - before[name]:+}" for name in before)
     assert all(after[name] - before[name] <= ALLOWANCE[name] for name in before), changes

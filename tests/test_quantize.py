@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dist_gemm
 from cases import BF16, FP16, FP32, assert_exact, lay_out
@@ -142,6 +143,15 @@ def test_results_are_a_matmuls_operands_as_they_stand(a_block, b_block):
     exact = x.double() @ weight.double().t()
     # e4m3 rounds by up to 1/16, and by about 2.7% of a normal value's size on average.
     assert (result - exact).norm() < 0.045 * exact.norm()
+
+
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_a_tracer_sees_it(mode):
+    """As torch.export's does. A kernel's launch would leave no mark in the graph."""
+    graph = make_fx(lambda x: dist_gemm.quantize(x, (1, 4)), tracing_mode=mode)(torch.ones(2, 8))
+    assert "dist_gemm.quantize" in graph.code
+    values, scales = graph(torch.full((2, 8), 896.0))
+    assert values.float().eq(448).all() and scales.eq(2).all()
 
 
 @pytest.mark.parametrize(

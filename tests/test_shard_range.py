@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,10 @@ def test_shards_are_torchs_chunks(world_size):
         chunks = [chunk.tolist() for chunk in torch.arange(size).chunk(world_size)]
         chunks += [[]] * (world_size - len(chunks))
         assert [list(shard_range(size, rank, world_size)) for rank in range(world_size)] == chunks
+
+
+def test_numpys_integers_are_integers():
+    assert shard_range(*np.array([10, 3, 4])) == range(9, 10)
 
 
 @pytest.mark.parametrize(

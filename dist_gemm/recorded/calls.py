@@ -22,7 +22,7 @@ from dist_gemm.recorded import library
 from dist_gemm.scales import QUANTISED_DTYPES
 from dist_gemm.writers import OutputWriter, ReduceScatterWriter, StandardOutputWriter
 
-LOCAL = "local"  # in place of a group, whose None is the default one
+LOCAL = "_no_group"  # in place of a group, whose None is the default one
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -63,7 +63,7 @@ def product(
     _check_gradients(operands, lambdas, writer)
     if reason := _needs_eager(operands, lambdas, writer):
         return outside_graph(run_eagerly, reason)(operands, options, group, writer, lambdas)
-    if not _is_tracing():
+    if not is_tracing():
         with torch.no_grad():  # torch's dispatcher would have errors of its own
             run_eagerly(operands, options, group, writer, lambdas, dry_run=True)
     operands = _cast(operands)
@@ -111,7 +111,7 @@ def gathered_products(
     for operands, _, lambdas in products:
         if reason := _needs_eager(operands, lambdas, None):
             return outside_graph(_run_gathering, reason)(products, group, *where)
-    if not _is_tracing():
+    if not is_tracing():
         with torch.no_grad():
             _run_gathering(products, group, *where, dry_run=True)
     cast = [_cast(operands) for operands, _, _ in products]
@@ -179,7 +179,7 @@ def split_alpha(alpha: Any) -> tuple[float, Tensor | None]:
     return (1.0, alpha) if isinstance(alpha, Tensor) else (float(alpha), None)
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     return is_dynamo_compiling() or _dispatch_modes() > 0
 
 
