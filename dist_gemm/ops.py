@@ -246,13 +246,15 @@ def finalize() -> None:
 
     Call it on every rank or on none, before the process groups are destroyed.
     """
-    errors = []
-    for group in reversed(all_groups()):
+    errors, groups = [], all_groups()
+    # Newest first: all ranks made them in one order, and the oldest may have started NVSHMEM.
+    for link in sorted(filter(None, [x.link for x in groups]), key=lambda link: -link.number):
         try:
-            if group.link and group.is_alive and group.link.close():
-                group.link = None
+            if link.group.is_alive and link.close():
+                link.group.link = None
         except RuntimeError as error:  # peers are waiting in the other groups
             errors.append(error)
+    for group in groups:
         group.calls.clear()
     if errors:
         raise errors[0]

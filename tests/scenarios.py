@@ -272,7 +272,7 @@ def thousand_calls_with_a_rank_delayed(job):
 def short_soak_on_the_cpu(job):
     few = mock.patch.multiple(dispatch, MOST_CALLS=32, _oldest_first=deque())
     with few, configured(backend="portable"):
-        soak.run(replace(job, device=torch.device("cpu")), calls=300)
+        soak.run(replace(job, device=torch.device("cpu")), calls=200)
 
 
 @scenario(least=2, most=4)

@@ -1,11 +1,13 @@
 """What surrounds a collective's launch, with made-up streams. scenarios.py has it on a GPU."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from dist_gemm import ops
 from dist_gemm.backends import calls, streams
 from dist_gemm.comm.workspace import Room, Workspace
 from dist_gemm.settings import Settings
@@ -56,3 +58,21 @@ def test_a_capture_pins_its_workspace_and_later_calls_take_the_grown_one(gpu):
     gpu.link.workspace = grown = Workspace(0, (0, 0), Room(inbox=1 << 20), None)
     assert gpu.call() is grown and not grown.captured
     assert gpu.log == ["1 runs", "2 runs", "1 runs"]  # a graph must not wait for eager work
+
+
+def test_finalize_frees_the_newest_link_first_and_goes_on_after_a_fault(monkeypatch):
+    """A rank may have met its groups in any order, as by calling `explain` alone."""
+    groups, closed = [mock.Mock() for _ in range(3)], []
+
+    def close(number):
+        closed.append(number)
+        if number == 1:
+            raise RuntimeError("a fault")
+        return True
+
+    for group, number in zip(groups, (1, 2, 0), strict=True):
+        group.link = SimpleNamespace(group=group, number=number, close=partial(close, number))
+    monkeypatch.setattr(ops, "all_groups", lambda: groups)
+    with pytest.raises(RuntimeError, match="a fault"):
+        ops.finalize()
+    assert closed == [2, 1, 0] and [group.link is None for group in groups] == [False, True, True]

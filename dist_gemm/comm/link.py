@@ -1,6 +1,7 @@
 """A group's state on the kernel backend: its agreement, its workspace and its faults."""
 
 import atexit
+import itertools
 import sys
 from collections.abc import Sequence
 
@@ -17,13 +18,14 @@ from dist_gemm.comm.workspace import Needs, Room, Workspace
 
 _MIB = 1 << 20
 _HEAP_SLACK = 512 * _MIB  # NVSHMEM's heap grows in steps of this size
+_numbers = itertools.count()
 
 
 class Link:
     """Making one is collective. Afterwards `obstacle` is the same on every rank."""
 
     def __init__(self, group: Group, device: torch.device) -> None:
-        self.group, self.device = group, device
+        self.group, self.device, self.number = group, device, next(_numbers)
         self.workspace: Workspace | None = None
         self._retained: list[Workspace] = []  # outgrown, but graphs point at them
         self._watchdog: Watchdog | None = None

@@ -11,14 +11,14 @@ from importlib import metadata
 
 import torch
 
-from dist_gemm import settings
+from dist_gemm import __version__, settings
 from dist_gemm.backends import cuda
 from dist_gemm.cli.doctor.findings import Finding, failure, warning
 from dist_gemm.comm import topology
 from dist_gemm.comm.group import Group
 from dist_gemm.jit import compiler
 
-_PACKAGES = ("dist-gemm", "cuda-bindings", "nvshmem4py-cu13", "mpi4py")
+_PACKAGES = ("cuda-bindings", "nvshmem4py-cu13", "mpi4py")
 
 
 def environment() -> Iterator[Finding]:
@@ -37,6 +37,7 @@ def environment() -> Iterator[Finding]:
 
 def versions() -> Iterator[Finding]:
     found = {"Python": platform.python_version(), "torch": str(torch.__version__)}
+    found["dist-gemm"] = __version__
     for package in _PACKAGES:
         try:
             found[package] = metadata.version(package)
