@@ -54,6 +54,12 @@ def a_tail(csrc, seed):
     job.check(seed)
 
 
+def addends(csrc, seed):
+    """Several tiles for each block, whose residuals take turns in one buffer."""
+    case = replace(_MANY_TILES, alpha=0.5, bias=BF16, residual=BF16)
+    _calls(csrc, seed, 1, case, _WIDE, count=1)
+
+
 def experts_in_one_cell(csrc, seed):
     """Several blocks each send a few of a cell's rows."""
     _calls(csrc, seed, 2, _SMALL_EXPERTS, TileConfig(64, 64), count=3)
@@ -158,6 +164,14 @@ FAULTS = [
         "ptx::wait_until_stores_read<0>();",
         "",
         _RACE + "shared memory",
+    ),
+    Fault(
+        "residual_read_before_it_lands",
+        "writers/deferred.cuh",
+        "if (turn == 0) await_residual();",
+        "if (turn == 1) await_residual();",
+        _RACE + "shared memory",
+        addends,
     ),
     Fault(
         "signal_before_the_store_lands",

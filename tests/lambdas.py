@@ -125,10 +125,10 @@ def check_expressions(run, texts, device="cpu"):
         )
 
 
-def check_epilogue(run, shape, device="cpu", out_layout="row"):
+def check_epilogue(run, shape, device="cpu", out_layout="row", k=24):
     """The order of alpha, both lambdas and the addends, on batches with ragged edges."""
     batches, m, n = shape
-    a, b = integers(batches, m, 24, device=device), integers(batches, n, 24, device=device).mT
+    a, b = integers(batches, m, k, device=device), integers(batches, n, k, device=device).mT
     bias, residual = integers(n, device=device), integers(*shape, device=device, seed=1)
     gate = integers(batches * m, n, device=device, seed=2)
 

@@ -52,7 +52,7 @@ def test_the_widest_kernel_uses_hoppers_instructions(compiled):
 
 def test_lambdas_and_a_sum_over_ranks_cost_the_widest_tile_no_stage():
     widest = [each for each in KERNELS if name_of(each).startswith("128-256-")]
-    for writer in "StandardOutputWriter", "ReduceScatterWriter", "WithLambdas":
+    for writer in "StandardOutputWriter", "ReduceScatterWriter", "DeferredWriter", "WithLambdas":
         source = next(each for each in widest if f" {writer}<" in name_of(each))
         types = source.text.partition("DG_KERNEL")[0]
         text = f"#define private public\n{types}static_assert(Kernel::stages == 4);"

@@ -48,6 +48,10 @@ CHECKS = {
         for name, writer in WRITERS.items()
         for shape, layout in [((2, 2056, 4136), "row"), ((3, 24, 136), "column")]
     },
+    **{
+        f"deferred over K = {k}": partial(lambdas.check_epilogue, run, (2, 4104, 4136), k=k)
+        for k in (384, 1088, 3584)
+    },
     "spellings": partial(lambdas.check_expressions, run, lambdas.SPELLINGS),
     "silu": partial(lambdas.check_silu, run, 4104, 8200),
     "outside": partial(lambdas.check_outside, run),

@@ -11,7 +11,7 @@ API errors are left out because cuda-python probes the driver for functions that
 import pytest
 import torch
 
-from cases import BF16, FP32
+from cases import BF16, FP16, FP32
 from dist_gemm import plan, settings
 from dist_gemm.backends import cuda
 from dist_gemm.backends.calls import LocalCall
@@ -19,7 +19,7 @@ from dist_gemm.problem import Operands, Options
 from dist_gemm.tiles import CONFIGS
 from dist_gemm.validate import describe
 from dist_gemm.writers import RegisterToGMemWriter, StandardOutputWriter
-from tile_cases import many_tiles, two_clusters
+from tile_cases import long_tiles, many_tiles, two_clusters
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
@@ -27,8 +27,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def check_every_split(config, writer=None, **fields):
-    case = many_tiles(config, **fields)
+def check_every_split(config, writer=None, tiles=many_tiles, **fields):
+    case = tiles(config, **fields)
     capacity = cuda.gpu(0).capacity.within(two_clusters(config))
 
     def operands_of(call):
@@ -45,6 +45,15 @@ def check_every_split(config, writer=None, **fields):
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
 def test_a_configuration_is_exact(config):
     check_every_split(config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    {c.tile: c for c in CONFIGS if c.tile in ((128, 128), (128, 192), (128, 256))}.values(),
+    ids=str,
+)
+def test_a_deferred_epilogue_is_exact(config):
+    check_every_split(config, tiles=long_tiles, bias=FP32, residual=FP16)
 
 
 STANDARD, FROM_REGISTERS = StandardOutputWriter(), RegisterToGMemWriter()

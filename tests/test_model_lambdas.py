@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import lambdas
-from cases import Call, Case, assert_exact
-from dist_gemm.tiles import CONFIGS
+from cases import FP16, FP32, Call, Case, assert_exact
+from dist_gemm.tiles import CONFIGS, TILE_K, TileConfig
 from dist_gemm.writers import ReduceScatterWriter, RegisterToGMemWriter, StandardOutputWriter
 from lambda_scenarios import shard_of
 from model.job import ModelJob, on_model
+from tile_cases import long_tiles
 
 STAGED = StandardOutputWriter(register_based_epilogue=False)
 SWAPPED = [config for config in CONFIGS if config.swap_ab and config.tile_n % 64 == 0][-1]
@@ -40,8 +41,20 @@ def test_each_writer_and_form_is_exact(writer, config, layout):
     lambdas.check_epilogue(on_model(writer, config), (2, 136, 296), out_layout=layout)
 
 
-def test_warp_groups_take_turns_over_many_tiles():
+def test_a_short_lambda_is_exact_over_many_tiles():
     lambdas.check_silu(on_model(config=CONFIGS[0], sms=2), 520, 296)
+
+
+@pytest.mark.parametrize("steps", [6, 17, 33])
+def test_a_deferred_epilogue_is_exact_however_far_it_gets_in_the_next_tile(steps):
+    run = on_model(config=CONFIGS[0], sms=2, seed=steps)
+    lambdas.check_epilogue(run, (3, 136, 136), k=steps * TILE_K)
+
+
+def test_a_deferred_epilogue_is_exact_in_unequal_chunks():
+    config, job = TileConfig(128, 192), ModelJob(sms=2)
+    job.queue(long_tiles(config, bias=FP32, residual=FP16), config=config)
+    job.check(0)
 
 
 def test_each_spelling_agrees_with_torch():

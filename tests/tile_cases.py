@@ -1,6 +1,8 @@
 """Cases that work each tile configuration hard, for the CPU model and the GPU alike."""
 
-from cases import Case
+from dataclasses import replace
+
+from cases import BF16, Case
 from dist_gemm.tiles import TILE_K
 
 
@@ -14,6 +16,12 @@ def many_tiles(config, **fields):
     rows, cols = config.cluster_tile
     k = TILE_K * max(3, config.max_split) - 8
     return rows_of(2 * rows + 8, str(config), n=2 * cols + 40, k=k, **fields)
+
+
+def long_tiles(config, **fields):
+    """With addends, and enough steps for a head start and for every turn of a deferred epilogue."""
+    terms = {"alpha": 0.5, "bias": BF16, "residual": BF16} | fields
+    return replace(many_tiles(config, **terms), k=17 * TILE_K - 8)
 
 
 def two_clusters(config):

@@ -41,6 +41,13 @@ template <int Count, bool Transpose> DG_DEVICE void store_matrices(void* row, co
   }
 }
 
+// The reverse, for 4 matrices.
+DG_DEVICE void load_matrices(const void* row, u32 (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row)) : "memory");
+}
+
 // Weak accesses to global memory that another GPU may use: only a release and an acquire order them.
 DG_DEVICE Bytes16 load_global(const void* source) {
   Bytes16 data;

@@ -46,7 +46,7 @@ class Parts:
         site = Site(plan.problem, plan.matrices, plan.tiling, timeout, workspace)
         tiling, config = plan.tiling, plan.tiling.config
         problem = plan.problem
-        writer = with_scales(with_lambdas(plan.writer, problem), site)
+        writer = with_scales(with_lambdas(plan.writer, site), site)
         m_name, n_name = ("b", "a") if config.swap_ab else ("a", "b")
         m, n = getattr(plan.matrices, m_name), getattr(plan.matrices, n_name)
         source_of = functools.partial(_source_params, tiling, loads)

@@ -31,7 +31,7 @@ def definition(name: str, program: Program) -> str:
     body = [_statement(index, node) for index, node in enumerate(program.nodes)]
     body.append("return value;" if program.result is None else f"return x{program.result};")
     lines = [
-        f"static constexpr int instructions = {_length(program)};",
+        f"static constexpr int instructions = {length(program)};",
         *(members or ["u64 unused;"]),
         "DG_DEVICE float operator()(float value, const Place& at, bool sound = true) const {",
         *(f"  {line}" for line in body),
@@ -76,7 +76,7 @@ def _statement(index: int, node: Node) -> str:
     return f"[[maybe_unused]] const {held} x{index} = {expression};"
 
 
-def _length(program: Program) -> int:
+def length(program: Program) -> int:
     return max(1, sum(map(_instructions, program.nodes)))
 
 

@@ -7,8 +7,8 @@ from dist_gemm.epilogue.program import ROLES
 from dist_gemm.jit.arguments import Struct, Wide
 from dist_gemm.jit.source import template
 from dist_gemm.matrices import Matrices
-from dist_gemm.problem import Problem
 from dist_gemm.writers.base import OutputWriter, Site, Step
+from dist_gemm.writers.deferred import DeferredWriter, can_defer
 from dist_gemm.writers.epilogue import (
     epilogue_params,
     epilogue_type,
@@ -18,9 +18,11 @@ from dist_gemm.writers.epilogue import (
 )
 
 
-def with_lambdas(writer: OutputWriter, problem: Problem) -> OutputWriter:
+def with_lambdas(writer: OutputWriter, site: Site) -> OutputWriter:
     """In a reduce-scatter, only `partial_epilogue` is applied to tiles."""
-    lambdas = problem.lambdas
+    if can_defer(writer, site):
+        return DeferredWriter()
+    problem, lambdas = site.problem, site.problem.lambdas
     if lambdas is None or (problem.scatter and not lambdas.partial_epilogue):
         return writer
     in_registers = getattr(writer, "register_based_epilogue", True)

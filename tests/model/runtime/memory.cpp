@@ -208,6 +208,19 @@ u32 shared_address(const void* pointer) {
   return (block.cluster_rank << 24) + shared_window + shared_offset(block, pointer, 0);
 }
 
+void load_matrices(const void* row, u32 (&words)[4]) {
+  Lane& lane = enter();
+  Block& block = block_of(lane);
+  shared_offset(block, row, 16);
+  require_aligned(row, 16, "a row of ldmatrix");
+  record(block.shared, row, 16, access_by(lane, reads));
+  const u64* rows = exchange(u64(row), "ldmatrix");
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    words[matrix] = ((const u32*)rows[matrix * 8 + lane.index / 4])[lane.index % 4];
+  }
+  meet_warp("ldmatrix");  // it is one instruction: no lane goes on before all have read
+}
+
 Bytes16 load_global(const void* source) {
   Lane& lane = enter();
   lane.polls.clear();

@@ -96,6 +96,7 @@ u32 shared_address(const void* pointer);
 template <int Count, bool Transpose> DG_DEVICE void store_matrices(void* row, const u32* words) {
   model::store_matrices(Count, Transpose, row, words);
 }
+void load_matrices(const void* row, u32 (&words)[4]);
 Bytes16 load_global(const void* source);
 void store_global(void* target, const Bytes16& data);
 void prefetch_line(const void* source);
