@@ -569,6 +569,18 @@ def fault_is_not_blamed_on_a_rank_that_only_gave_up(job):
         job.meet()
 
 
+@scenario(forms=["signal"], least=3)
+def fault_that_one_rank_has_found_ends_the_others_exchange(job):
+    """Or rank 0 would take the store with it, and get the blame."""
+    group, start = resolve(job.on_new_group().group), time.monotonic()
+    if job.rank == 0:
+        group.first_lost([1])
+    elif job.rank > 1:
+        with pytest.raises(dist_gemm.PeerTimeoutError, match="waiting for rank 1 while"):
+            group.exchange("test", None)
+    assert time.monotonic() - start < 10
+
+
 @scenario(forms=["signal"], least=2)
 def fault_on_one_rank_does_not_hold_up_finalize(job):
     job = job.on_new_group()

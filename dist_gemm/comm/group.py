@@ -19,6 +19,7 @@ from dist_gemm.errors import PeerTimeoutError
 
 _STORE_SECONDS = 3.0  # in which a store whose host is running answers
 _NOTE_SECONDS = 0.5  # in which a rank that has given up says so
+_ALARM = "gave up"  # a key, set once any rank has
 _PARTING = "finalize()"
 
 
@@ -131,6 +132,7 @@ class Group:
         def compare_notes() -> list[int]:
             store, keys = self._store, [f"gave up/{rank}" for rank in range(self.size)]
             store.set(keys[self.rank], json.dumps(silent))
+            store.set(_ALARM, "")
             if len(silent) > 1:
                 wait_for_keys(store, [keys[rank] for rank in silent], _NOTE_SECONDS)
             notes = {rank: store.get(key) for rank, key in enumerate(keys) if store.check([key])}
@@ -172,15 +174,17 @@ class Group:
         self._turn += 1
         keys = [f"{self._turn}/{rank}" for rank in self.global_ranks]
         store.set(keys[self.rank], message)
-        if missing := wait_for_keys(store, keys, timeout):
-            raise self.fail_waiting(missing, f"at the step {topic!r}")
+        if missing := wait_for_keys(store, keys, timeout, unless=_ALARM):
+            # After another rank's alarm, those missing here may only be a little late.
+            lost = self.first_lost([] if store.check([_ALARM]) else missing) or missing
+            raise self.fail_waiting(lost, f"at the step {topic!r}")
         messages = [store.get(key) for key in keys]
         # Whoever wrote in this turn has finished reading the last one.
         store.delete_key(f"{self._turn - 1}/{self.global_ranks[self.rank]}")
         # The job's rank 0 may host the store, so it must not leave while others still read.
         if self.global_ranks[self.rank] == 0:
             receipts = [f"{key}/read" for key in keys if key != keys[self.rank]]
-            wait_for_keys(store, receipts, timeout)
+            wait_for_keys(store, receipts, timeout, unless=_ALARM)
             for receipt in receipts:
                 store.delete_key(receipt)
         elif 0 in self.global_ranks:

@@ -8,6 +8,7 @@ import os
 import re
 import socket
 import sys
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,7 @@ from dist_gemm.errors import PeerTimeoutError
 
 _LOOPBACK = "127.0.0.1"
 _LINGER_SECONDS = 10.0
+_NOTICE_SECONDS = 1.0  # in which the others read from rank 0's store whom it has lost
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,9 @@ def _crashed() -> bool:
 
 
 def _at_exit() -> None:
+    if _started is not None and _started[0].hosted_by_rank_0 and _started[0].rank == 0:
+        if any(isinstance(each.failure, PeerTimeoutError) for each in group.all_groups()):
+            time.sleep(_NOTICE_SECONDS)
     if _started is not None and _crashed():
         # MPI_Finalize and NCCL's teardown would wait for peers that are waiting for this rank.
         if _started[0].uses_mpi and _started[0].size > 1:

@@ -11,16 +11,19 @@ import torch.distributed as dist
 _LONGEST_NAP = 0.02
 
 
-def wait_for_keys(store: dist.Store, keys: Sequence[str], seconds: float) -> list[int]:
+def wait_for_keys(
+    store: dist.Store, keys: Sequence[str], seconds: float, unless: str | None = None
+) -> list[int]:
     """Waits until all `keys` are set, and returns the indices of those that never were.
 
+    It stops early once the key `unless` is set.
     It polls: Store.wait cannot say which key is missing, shuts other threads out of the
     store, and ignores Ctrl-C.
     """
     start = time.monotonic()
     while not store.check(list(keys)):
         waited = time.monotonic() - start
-        if waited > seconds:
+        if waited > seconds or (unless and waited > _LONGEST_NAP and store.check([unless])):
             return [index for index, key in enumerate(keys) if not store.check([key])]
         time.sleep(min(waited / 4, _LONGEST_NAP))
     return []
