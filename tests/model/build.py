@@ -23,7 +23,10 @@ KERNEL = [
     "-fsanitize=thread",
     "--param=tsan-instrument-func-entry-exit=0",
 ]
-KERNEL += ["-fno-exceptions", "-nostdinc"]
+KERNEL += ["-fno-exceptions", "-nostdinc", "-fvisibility-inlines-hidden"]
+if os.environ.get("DIST_GEMM_MODEL_CALLERS") == "1":
+    KERNEL.append("-DDG_NAME_CALLERS")
+_WITHOUT_LIBSTDCXX = "-nodefaultlibs", "-lm", "-lc", "-lgcc"  # reading it is half of a link
 
 
 class CompileError(Exception):
@@ -65,4 +68,4 @@ def runtime_library():
 @functools.cache
 def kernel_library(name, text, csrc=CSRC):
     """`text` defines the kernel `name`, whose one parameter has the type `Arguments`."""
-    return _build(name, text, KERNEL, csrc, (runtime_library(),))
+    return _build(name, text, KERNEL, csrc, (runtime_library(), *_WITHOUT_LIBSTDCXX))

@@ -4,8 +4,9 @@
 
 #include <types.cuh>
 
-// Inlined, so that one return address gives a report the chain of calls up to the nearest lambda.
-#define DG_DEVICE inline __attribute__((always_inline))
+// A report has one return address, so it can name the callers only of what is inlined.
+#define DG_INLINED inline __attribute__((always_inline))
+#define DG_DEVICE DG_INLINED
 // The parameter becomes a reference: as with __grid_constant__, all threads see one copy.
 #define DG_KERNEL(threads)                                                    \
   extern "C" const int dg_threads = threads;                                  \
@@ -167,3 +168,9 @@ DG_DEVICE void mma_fp8(float (&d)[Size], u64 a, u64 b, bool add) {
 }
 
 }  // namespace dg::ptx
+
+// Inlining csrc/'s own functions too doubles the time to compile.
+#ifndef DG_NAME_CALLERS
+#undef DG_DEVICE
+#define DG_DEVICE inline
+#endif
