@@ -9,7 +9,7 @@ import torch
 
 from cases import BF16, FP32
 from collective_cases import GatherCase
-from dist_gemm import catalogue, plan_sm100, quantization
+from dist_gemm import catalogue, outer, plan_sm100, quantization
 from dist_gemm.backends.chips import BLACKWELL
 from dist_gemm.backends.quantize import QuantizeCall
 from dist_gemm.jit import compiler
@@ -81,6 +81,17 @@ def test_each_tile_uses_the_tensor_cores_and_tma(format):
 @pytest.mark.parametrize("format", ["fp8", "blockwise", "nvfp4"])
 def test_each_tile_takes_experts(format):
     for source in kernels_of(case_of(format, **EXPERTS), every_tile=True):
+        checked(source)
+
+
+def test_each_tile_takes_the_ragged_k_of_experts_weight_gradients():
+    left, right = (torch.empty(2048, cols, dtype=BF16) for cols in (512, 264))
+    plans = BLACKWELL.candidates(outer.describe(left, right, 4), None, B200)
+    whole_k = {plan.tiling.config: plan for plan in plans if not plan.tiling.splits_k}
+    assert plan_sm100.WIDE_PAIR in whole_k
+    for plan in whole_k.values():
+        (source,) = catalogue.kernels_of_plan(plan)
+        assert source.name == "dist_gemm_sm100" and "RaggedK" in source.text
         checked(source)
 
 
