@@ -8,6 +8,7 @@ Operands are small integers, so a product is exact in any order of summation, an
 has one right value. The reference uses nothing of the library.
 """
 
+import functools
 import math
 import zlib
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Case:
         a, b = self._factors(rank)
         a = lay_out(a.to(self.dtype), _of(self.a_layout, rank), device)
         b = lay_out(b.to(self.dtype), _of(self.b_layout, rank), device)
-        expected = self.expected(rank, world_size, device)
+        expected = _expected(self, rank, world_size, device).clone()
         options = {}
         if self.out_layout is not None:
             blank = torch.full(expected.shape, math.nan, dtype=self.result_dtype)
@@ -140,6 +141,12 @@ class Case:
     def _shard(self, whole, rank, world_size):
         chunks = whole.chunk(world_size, self.scatter_dim)
         return chunks[rank] if rank < len(chunks) else whole.narrow(self.scatter_dim, 0, 0)
+
+
+@functools.lru_cache(maxsize=8)
+def _expected(case, *where):
+    """Scenarios build the same few cases again and again, each with a product for every rank."""
+    return case.expected(*where)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import dist_gemm
-import ranks
 from cases import BF16, FP32
 from job import configured
 from scaled_cases import BY_NAME, E4M3, FP4
@@ -136,8 +135,3 @@ def test_store_skips_the_rows_past_the_last_offset():
 
     grouped(offsets=ends(1, 1, 4), store=store)
     assert target[:, 0].tolist() == [4, 4, 4, 4, -1, -1]
-
-
-def test_the_expert_layer_example_matches_the_unsharded_layer():
-    finished = ranks.launch("torchrun", 2, ranks.ROOT / "examples" / "expert_layer.py", "--fp8")
-    assert finished.status == 0 and "fp32 result: ok" in finished.output, str(finished)

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import dist_gemm
-import ranks
 from cases import assert_exact
 from dist_gemm import catalogue
 from dist_gemm.custom import customise
@@ -57,11 +56,6 @@ def test_a_users_writer_gets_scaled_experts(run):
     writer = runpy.run_path(str(EXAMPLE))["AllToAllWriter"](inboxes, 0)
     run(call.a, call.b, writer=writer, **call.options)
     assert_exact(torch.cat(inboxes, 1), call.expected)
-
-
-def test_the_example_runs_on_two_ranks():
-    finished = ranks.launch("torchrun", 2, EXAMPLE)
-    assert finished.status == 0 and finished.output.count("is exact") == 2, str(finished)
 
 
 def test_the_headers_text_decides_the_kernel(tmp_path):

@@ -1,4 +1,4 @@
-"""The examples that shard whole models. test_real_model.py has one with its real weights."""
+"""The examples, in a job that is running anyway. test_real_model.py has one with real weights."""
 
 import copy
 import sys
@@ -9,20 +9,28 @@ import torch
 from .support import example, only
 
 
-def _train(*options):
-    with mock.patch.object(sys, "argv", ["train.py", *options]):
-        assert example("train").main() == 0
+def _run(name, *options):
+    with mock.patch.object(sys, "argv", [f"{name}.py", *options]):
+        assert not example(name).main()
+
+
+def check_the_expert_layer_matches_the_unsharded_layer(job):
+    _run("expert_layer", "--fp8")
+
+
+def check_the_all_to_all_writer_is_exact(job):
+    _run("all_to_all")
 
 
 @only(multiple=2)
 def check_training_follows_the_unsharded_loss(job):
-    _train("--steps", "50" if job.on_kernels else "10")
+    _run("train", "--steps", "50" if job.on_kernels else "10")
 
 
 @only(multiple=2, gpu=True)
 def check_compiled_training_follows_the_unsharded_loss(job):
     torch._dynamo.reset()
-    _train("--compile")
+    _run("train", "--compile")
 
 
 @only(multiple=2, gpu=True)
