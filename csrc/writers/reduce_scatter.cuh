@@ -129,22 +129,32 @@ class ReduceScatterWriter : public OutputWriter {
     const int local_row = Way == Route::everyone ? row : shards.local_row(owner, row);
     const u64 start = reinterpret_cast<u64>(
         exchange.address<Wire>(owner, half, exchange.workspace.rank, local_row, first_col));
+    const int col = first_col + unit * width;
+    const int before = shards.first_col(owner) - width - col, after = shards.end_col(owner) - col;
+
+    // One warp does all this while the owner waits, so the loads go together and nothing branches.
+    constexpr int steps = larger(1, smaller(4, 8 / Stages::panels));
     DG_NO_UNROLL
-    for (int done = 0; done < lines; done += 8) {
+    for (int done = 0; done < lines; done += 4 * steps) {
+      u8* target[steps];
+      Bytes16 data[steps][Stages::panels];
       DG_UNROLL
-      for (int step = 0; step < 8; step += 4) {
-        const int line = done + step + lane / 8;
+      for (int step = 0; step < steps; ++step) {
+        const int line = smaller(done + 4 * step + lane / 8, lines - 1);
         const u64 high = ptx::from_lane(start >> 32, line), low = ptx::from_lane(start, line);
-        u8* target = reinterpret_cast<u8*>(high << 32 | low) + unit * 16;
+        target[step] = reinterpret_cast<u8*>(high << 32 | low) + unit * 16;
         DG_UNROLL
         for (int panel = 0; panel < Stages::panels; ++panel) {
-          const int col = first_col + panel * Stages::line_length + unit * width;
-          const u8* source = shared.at(panel, first_line + line, unit * 16);
-          const auto data = *reinterpret_cast<const Bytes16*>(source);
-          if (line < lines && col + width > shards.first_col(owner) &&
-              col < shards.end_col(owner)) {
-            ptx::store_global(target + panel * Stages::line_bytes, data);
-          }
+          data[step][panel] =
+              *reinterpret_cast<const Bytes16*>(shared.at(panel, first_line + line, unit * 16));
+        }
+      }
+      DG_UNROLL
+      for (int i = 0; i < steps * Stages::panels; ++i) {
+        const int step = i / Stages::panels, panel = i % Stages::panels;
+        const int along = panel * Stages::line_length;
+        if ((done + 4 * step + lane / 8 < lines) & (before < along) & (along < after)) {
+          ptx::store_global(target[step] + panel * Stages::line_bytes, data[step][panel]);
         }
       }
     }
