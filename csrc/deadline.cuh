@@ -46,7 +46,8 @@ class Waiter {
       : limit_ticks(60'000 + patience), status(status) {}
 
   DG_DEVICE void wait(Mbarrier* barrier, u32 parity) {
-    until([&] { return ptx::try_wait(barrier, parity); });
+    // Apart from the loop, the first try is a few instructions shorter: small tiles notice.
+    if (!ptx::try_wait(barrier, parity)) until([&] { return ptx::try_wait(barrier, parity); });
   }
 
   template <class Ready> DG_DEVICE void until(Ready ready) {

@@ -1,7 +1,7 @@
 // How a kernel uses its source. A source that waits for peers specialises it: gather/source.cuh.
 #pragma once
 
-#include <tile.cuh>
+#include <scheduler.cuh>
 
 namespace dg {
 
@@ -14,9 +14,9 @@ template <class Source> class PlainFeed {
  public:
   DG_DEVICE explicit PlainFeed(const Params& params) : params(params) {}
 
-  // Only a hint, before the grid ahead has ended, for a tile that may not be this block's.
-  DG_DEVICE static void warm_up(const Params& params, const Tile& tile) {
-    Source(params, tile).warm_up();
+  // Only a hint, before the grid ahead has ended, for steps that may not be this block's.
+  DG_DEVICE static void warm_up(const Params& params, const Work& work) {
+    Source(params, work.tile).warm_up(work.k_begin, work.k_end);
   }
 
   // Every role applies it to each tile that the scheduler gives: a source may reorder them.

@@ -33,17 +33,19 @@ template <int Slots> class Ring {
   DG_DEVICE bool is_emptied() const { return ptx::test_wait(emptied(), lap ^ 1); }
   DG_DEVICE bool stalled() const { return waiter.stalled; }
 
-  DG_DEVICE void advance() {
-    if (++slot == Slots) {
-      slot = 0;
+  DG_DEVICE void advance(int count = 1) {
+    slot += count;
+    if (count == 1 ? slot == Slots : slot >= Slots) {
+      slot = count == 1 ? 0 : slot - Slots;
       lap ^= 1;
     }
   }
 
-  // Keeps the filler's block alive until the last arrival from another block has reached it.
-  DG_DEVICE void wait_all_emptied() {
+  // Keeps the filler's block alive until the last arrival from another block has reached it. Among
+  // fillers that take turns, this one is `ahead` slots past the last that was filled.
+  DG_DEVICE void wait_all_emptied(int ahead = 0, int fillers = 1) {
     DG_NO_UNROLL
-    for (int i = 0; i < Slots; ++i, advance()) wait_emptied();
+    for (int i = ahead; i < Slots; i += fillers, advance(fillers)) wait_emptied();
   }
 
   int slot = 0;

@@ -51,6 +51,7 @@ struct Schedule {
 template <class Config> class StridingScheduler {
  public:
   using Params = Schedule;
+  static constexpr bool is_fixed = true;  // any number of threads can follow it
 
   struct Shared {
     DG_DEVICE void init() {}
@@ -91,6 +92,7 @@ template <class Config> class ClaimingScheduler {
  public:
   using Params = Schedule;
   using Shared = typename Mail::Shared;
+  static constexpr bool is_fixed = false;
 
   DG_DEVICE static void prepare(const Schedule&, Shared&) {}
 

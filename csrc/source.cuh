@@ -49,21 +49,30 @@ template <class Operand, int Parts> class OperandLoads {
     if (has_part) ptx::prefetch_map(map);
   }
 
+  DG_DEVICE void prefetch(int k) const {
+    for_each_box(k, [&](int, int x, int y) { ptx::tma_prefetch(map, x, y, batch); });
+  }
+
   DG_DEVICE void load(Operand& operand, int k, Mbarrier* filled) const {
-    if (!has_part) return;
-    DG_UNROLL
-    for (int panel = 0; panel < Operand::panels; ++panel) {
-      const int x = Operand::k_major ? k : first + panel * 64;
-      const int y = (Operand::k_major ? first : k) + line;
+    for_each_box(k, [&](int panel, int x, int y) {
       void* target = operand.line[panel][line];
       if constexpr (Parts == 1) ptx::tma_load(target, map, x, y, batch, filled, policy);
       else ptx::tma_multicast(target, map, x, y, batch, filled, blocks, policy);
-    }
+    });
   }
 
   const int bytes;  // that reach this block at each step, from all parts
 
  private:
+  template <class Visit> DG_DEVICE void for_each_box(int k, Visit visit) const {
+    if (!has_part) return;
+    DG_UNROLL
+    for (int panel = 0; panel < Operand::panels; ++panel) {
+      const int x = Operand::k_major ? k : first + panel * 64;
+      visit(panel, x, (Operand::k_major ? first : k) + line);
+    }
+  }
+
   const u64 policy;
   const int batch, first, line;
   const u16 blocks;
@@ -91,10 +100,16 @@ template <class Config> class TmaSource {
           Config::swap_ab ? tile.row : tile.col, Config::block_m(),
           same_n << Config::block_n() * Config::cluster_m) {}
 
-  // Only a hint, for a tile that may not turn out to be this block's.
-  DG_DEVICE void warm_up() const {
+  // Only a hint, for a tile that may not turn out to be this block's. Those steps of b come into L2
+  // while memory would stand idle; a has just been made, and is likely there.
+  DG_DEVICE void warm_up(int k_begin, int k_end) const {
     m.prefetch_map();
     n.prefetch_map();
+    DG_NO_UNROLL
+    for (int k = k_begin; k < k_end; ++k) {
+      if constexpr (Config::swap_ab) m.prefetch(k * Config::tile_k);
+      else n.prefetch(k * Config::tile_k);
+    }
   }
 
   DG_DEVICE void load(Stage& stage, int k, Mbarrier* filled) const {

@@ -43,6 +43,8 @@ template <class Fields> struct Derived : Fields {
   static constexpr int tile_cols = Fields::swap_ab ? Fields::tile_m : Fields::tile_n;
   static constexpr int consumer_warps = Fields::tile_m / 16;
   static constexpr int multicast_blocks = Fields::cluster_m * Fields::cluster_n;
+  // A step is so short that the instructions around it set the pace.
+  static constexpr bool short_steps = Fields::tile_m * Fields::tile_n <= 64 * 128;
   static constexpr bool clustered = multicast_blocks > 1 || Fields::max_split > 1;
   static_assert(Fields::max_split == 1 || (multicast_blocks == 1 && !Fields::splits_tail));
 

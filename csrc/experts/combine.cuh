@@ -16,7 +16,7 @@ struct NoSource {
   struct Params {};
 
   DG_DEVICE NoSource(const Params&, const Tile&) {}
-  DG_DEVICE void warm_up() const {}
+  DG_DEVICE void warm_up(int, int) const {}
   DG_DEVICE void load(Stage&, int, Mbarrier* filled) const { ptx::arrive(filled); }
 };
 

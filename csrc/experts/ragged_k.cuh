@@ -55,7 +55,7 @@ template <class Config> class RaggedKSource {
 template <class Config> struct Feed<RaggedKSource<Config>> : PlainFeed<RaggedKSource<Config>> {
   using PlainFeed<RaggedKSource<Config>>::PlainFeed;
 
-  DG_DEVICE static void warm_up(const typename RaggedKSource<Config>::Params&, const Tile&) {}
+  DG_DEVICE static void warm_up(const typename RaggedKSource<Config>::Params&, const Work&) {}
 };
 
 template <class Config> class RaggedKScheduler : public StridingScheduler<Config> {

@@ -25,6 +25,7 @@ template <class Config, bool Claims> class GroupedScheduler {
 
  public:
   using Params = GroupedSchedule;
+  static constexpr bool is_fixed = false;
 
   struct Shared {
     typename Mail::Shared mail;

@@ -42,8 +42,8 @@ template <class Config, class Inner, int Peers> struct Feed<Gathered<Config, Inn
   DG_DEVICE explicit Feed(const Params& params)
       : params(params), call(params.transfer.workspace), seen(call.cut_off() ? ~0ull : 0) {}
 
-  DG_DEVICE static void warm_up(const Params& params, const Tile& tile) {
-    Inner(params.own, {tile.batch, 0, tile.col}).warm_up();
+  DG_DEVICE static void warm_up(const Params& params, const Work& work) {
+    Inner(params.own, {work.tile.batch, 0, work.tile.col}).warm_up(work.k_begin, work.k_end);
   }
 
   DG_DEVICE static void place(const Params& params, Tile& tile) {

@@ -18,6 +18,12 @@ DG_DEVICE void prefetch_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+// Brings a box into L2. That is coherent, so the box may still be written to afterwards.
+DG_DEVICE void tma_prefetch(const TensorMap* map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(map), "r"(x), "r"(y), "r"(z) : "memory");
+}
+
 // Elements outside the tensor arrive as zeros, and count as bytes.
 DG_DEVICE void tma_load(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
                         u64 policy) {

@@ -30,7 +30,7 @@ template <class Config, class Source, class Scheduler, class Writer, class Multi
     Shared& shared = *static_cast<Shared*>(ptx::shared_memory());
     const int warp = ptx::from_lane(ptx::thread_index() / warp_size, 0);
     if (warp == 1) init_barriers(shared);
-    if (warp == 0 && ptx::elect_one()) Feed<Source>::warm_up(arguments.source, Tile{});
+    if (warp == 0 && ptx::elect_one()) Feed<Source>::warm_up(arguments.source, Work{});
     ptx::sync_warp();
     if constexpr (Config::group > 1) {  // a pair allocates together, so both must have started
       ptx::cluster_arrive();

@@ -1,7 +1,7 @@
 // The Hopper kernel: persistent, with one function per warp role.
 //
 //   warp 0       one thread loads operand tiles into a ring of stages
-//   warps 1-3    the writer's helpers
+//   warps 1-3    the writer's helpers; for small tiles, the last may load every other step instead
 //   warps 4-11   consumers, in one or two warp groups: multiply, then hand the tile to the writer
 #pragma once
 
@@ -27,10 +27,7 @@ class Gemm {
     Shared& shared = *static_cast<Shared*>(ptx::shared_memory());
     const int warp = ptx::from_lane(ptx::thread_index() / warp_size, 0);
     if (warp == 1) init_barriers(shared);
-    if (warp == 0 && ptx::elect_one()) {
-      const Work guess = arguments.schedule.template work<Config>(ptx::cluster_index());
-      Feed<Source>::warm_up(arguments.source, guess.tile);
-    }
+    if (warp == 0 && ptx::elect_one()) warm_up(arguments);
     if (warp > 1) touch(arguments, shared, warp - 2);
     ptx::sync_block();
     if (Config::clustered && ptx::cluster_blocks() > 1) {
@@ -44,8 +41,9 @@ class Gemm {
     if (warp < 4) {
       if constexpr (moves_registers) ptx::shrink_registers<Writer::helper_registers>();
       if (warp == 0) Scheduler::prepare(arguments.schedule, shared.rest.scheduler);
-      if (warp > 0) Writer::help(arguments.writer, shared.writer, waiter, warp - 1);
-      else if (ptx::elect_one()) load(arguments, shared, waiter);
+      const bool loads = warp == 0 || (loaders == 2 && warp == 3);
+      if (!loads) Writer::help(arguments.writer, shared.writer, waiter, warp - 1);
+      else if (ptx::elect_one()) load(arguments, shared, waiter, loaders == 2 && warp == 3);
     } else {
       if constexpr (moves_registers) ptx::grow_registers<consumer_registers>();
       consume(arguments, shared, waiter, warp - 4);
@@ -58,6 +56,10 @@ class Gemm {
   // Three warp groups start with 168 registers a thread, too few for the widest tiles.
   static constexpr bool moves_registers = Config::consumer_warps == 8 && Config::tile_n > 128;
   static constexpr int consumer_registers = (3 * 168 - Writer::helper_registers) / 2 / 8 * 8;
+
+  // One thread takes longer to start a short step's multicast than the tensor cores take to use it.
+  static constexpr int loaders = 1 + (Config::short_steps && Config::multicast_blocks > 1 &&
+                                      Scheduler::is_fixed && !Writer::needs_sync);
 
   struct Rest {
     typename SplitK<Config>::Shared split;
@@ -103,6 +105,14 @@ class Gemm {
     ptx::fence_barrier_init();
   }
 
+  // More steps would hold up the first loads. After a collective, memory has been idle for longer.
+  DG_DEVICE static void warm_up(const Arguments& arguments) {
+    constexpr int steps = Config::grouped ? 0 : Writer::needs_sync && Config::tile_rows <= 64 ? 8 : 4;
+    Work guess = arguments.schedule.template work<Config>(ptx::cluster_index());
+    guess.k_end = smaller(guess.k_end, guess.k_begin + steps);
+    Feed<Source>::warm_up(arguments.source, guess);
+  }
+
   // The first read of each line of the arguments comes from memory: get that over with now.
   DG_DEVICE static void touch(const Arguments& arguments, Shared& shared, int warp) {
     constexpr int line = 64, warps = threads / warp_size - 2;
@@ -113,23 +123,28 @@ class Gemm {
     if (ptx::lane_index() == 0) shared.touched[warp] = seen;
   }
 
-  DG_DEVICE static void load(const Arguments& arguments, Shared& shared, Waiter& waiter) {
+  // `ahead` counts the other loading thread's steps before this one's next.
+  DG_DEVICE static void load(const Arguments& arguments, Shared& shared, Waiter& waiter,
+                             int ahead) {
     Scheduler scheduler(arguments.schedule, shared.rest.scheduler, waiter);
     Ring<stages> ring(shared.barriers, waiter);
+    ring.slot = ahead;
     scheduler.look_ahead();
     Feed<Source> feed(arguments.source);
     for (WorkOf<Config> work; scheduler.next_to_load(work);) {
       Feed<Source>::place(arguments.source, work.tile);
       const auto source = feed.open(work.tile);
+      int k = work.k_begin + ahead;
       DG_NO_UNROLL
-      for (int k = work.k_begin; k < work.k_end; ++k, ring.advance()) {
+      for (; k < work.k_end; k += loaders, ring.advance(loaders)) {
         ring.wait_emptied();
         source.load(shared.stage[ring.slot], k, ring.filled());
         if (k == larger(work.k_begin, work.k_end - 2)) scheduler.look_ahead();
       }
+      if constexpr (loaders > 1) ahead = k - work.k_end;
     }
     scheduler.finish_loading();
-    if constexpr (Config::multicast_blocks > 1) ring.wait_all_emptied();
+    if constexpr (Config::multicast_blocks > 1) ring.wait_all_emptied(ahead, loaders);
   }
 
   DG_DEVICE static void consume(const Arguments& arguments, Shared& shared, Waiter& waiter,

@@ -18,19 +18,20 @@ template <class Config, class Stage> class Multiplier {
   template <class Done>
   DG_DEVICE void multiply(Fragment<Config>& fragment, int stage, bool add,
                           Done earlier_done) const {
+    constexpr int last = Config::tile_k - 16;
     const u32 offset = stage * (sizeof(Stage) / unit);
     ptx::mma_fence();
     DG_UNROLL
     for (int k = 0; k < Config::tile_k; k += 16) {
       ptx::mma<typename Config::Input, !M::k_major, !N::k_major>(
           fragment.value, describe<M>(m + offset, k), describe<N>(n + offset, k), add || k > 0);
-      if (k == 0) {
+      if (k == (Config::short_steps ? last : 0)) {
         ptx::mma_commit();
         ptx::mma_wait<1>();
         earlier_done();
       }
     }
-    ptx::mma_commit();
+    if constexpr (!Config::short_steps) ptx::mma_commit();
   }
 
   // For FP8: starts the stage's product for the values of n from `first` on, in place of `d`.

@@ -34,6 +34,7 @@ struct OutputWriter {
   DG_DEVICE void free_registers() {}
 
   // The whole life of the block's spare warps 0, 1 and 2, which may wait without stalling a tile.
+  // Without `needs_sync`, the kernel may keep the last one for itself.
   static constexpr int helper_warps = 3;
   template <class Params, class Memory>
   DG_DEVICE static void help(const Params&, Memory&, Waiter&, int /* helper */) {}

@@ -135,6 +135,7 @@ void store_at(int rank, Bytes16* target, const Bytes16& data, Mbarrier* barrier)
 // tma.cuh
 DG_DEVICE u64 cache_policy(Eviction eviction) { return u64(eviction); }
 void prefetch_map(const TensorMap* map);
+DG_DEVICE void tma_prefetch(const TensorMap* map, int, int, int) { prefetch_map(map); }
 void tma_load(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
               u64 policy);
 void tma_multicast(void* target, const TensorMap* map, int x, int y, int z, Mbarrier* barrier,
