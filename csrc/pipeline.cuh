@@ -30,6 +30,7 @@ template <int Slots> class Ring {
   DG_DEVICE void wait_filled() { waiter.wait(filled(), lap); }
   // On the first lap this waits for the phase before the first, which counts as over.
   DG_DEVICE void wait_emptied() { waiter.wait(emptied(), lap ^ 1); }
+  DG_DEVICE bool is_filled() const { return ptx::test_wait(filled(), lap); }
   DG_DEVICE bool is_emptied() const { return ptx::test_wait(emptied(), lap ^ 1); }
   DG_DEVICE bool stalled() const { return waiter.stalled; }
 

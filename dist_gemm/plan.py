@@ -130,7 +130,8 @@ def _tilings(
 ) -> Iterator[Tiling]:
     tiles = size.tiles(config.cluster_tile)
     for split in range(1, config.max_split + 1):
-        resident = capacity.clusters[config.cluster_m * config.cluster_n * split - 1]
+        size_of_cluster = config.cluster_m * config.cluster_n * split
+        resident = capacity.clusters[size_of_cluster - 1]
         every_block_has_steps = (split - 1) * ceil_div(size.k_steps, split) < size.k_steps
         if resident and every_block_has_steps:
             clusters = min(tiles, resident)
@@ -139,7 +140,8 @@ def _tilings(
             weights = int(band * config.cluster_tile[0] >= size.m and size.m < size.n)
             evictions = (weights, 0) if config.swap_ab else (0, weights)
             overlap = _may_start_early(problem, config, split, capacity)
-            whole = Tiling(config, split, clusters, band, evictions, overlap)
+            meets = capacity.under_mps and problem.is_collective and size_of_cluster > 1
+            whole = Tiling(config, split, clusters, band, evictions, overlap, meets=meets)
             yield whole
             if _may_split_tail(problem, config, tiles < resident, capacity):
                 yield from _with_tails(whole, tiles, resident, size.k_steps)

@@ -82,6 +82,7 @@ class Tiling:
     evictions: tuple[int, int] = (0, 0)  # of the m and n operands: `Eviction` of types.cuh
     overlap: bool = True  # whether it may start before the grid ahead of it ends
     tail: Tail | None = None
+    meets: bool = False  # whether it waits for all ranks first: see csrc/scatter/meeting.cuh
 
     @property
     def splits_k(self) -> bool:

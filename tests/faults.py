@@ -226,7 +226,7 @@ FAULTS = [
     ),
     Fault(
         "stage_released_under_a_wgmma",
-        "sm90/mma.cuh",
+        "sm90/plain_loop.cuh",
         "ptx::mma_wait<1>();",
         "ptx::mma_wait<2>();",
         _RACE + "shared memory",

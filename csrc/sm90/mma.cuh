@@ -13,25 +13,19 @@ template <class Config, class Stage> class Multiplier {
   DG_DEVICE Multiplier(const Stage* stages, int warp)
       : m(start_of(stages->m, warp / 4 * 64)), n(start_of(stages->n, 0)) {}
 
-  // Starts the stage's product, added to the fragment or in place of it. Calls earlier_done() once
-  // all earlier stages have been read: as soon as it can without letting the tensor cores run dry.
-  template <class Done>
-  DG_DEVICE void multiply(Fragment<Config>& fragment, int stage, bool add,
-                          Done earlier_done) const {
-    constexpr int last = Config::tile_k - 16;
+  // Starts the stage's product, added to the fragment or in place of it. Calls begun() after the
+  // first instruction.
+  template <class Begun>
+  DG_DEVICE void multiply(Fragment<Config>& fragment, int stage, bool add, Begun begun) const {
     const u32 offset = stage * (sizeof(Stage) / unit);
     ptx::mma_fence();
     DG_UNROLL
     for (int k = 0; k < Config::tile_k; k += 16) {
       ptx::mma<typename Config::Input, !M::k_major, !N::k_major>(
           fragment.value, describe<M>(m + offset, k), describe<N>(n + offset, k), add || k > 0);
-      if (k == (Config::short_steps ? last : 0)) {
-        ptx::mma_commit();
-        ptx::mma_wait<1>();
-        earlier_done();
-      }
+      if (k == 0) begun();
     }
-    if constexpr (!Config::short_steps) ptx::mma_commit();
+    ptx::mma_commit();
   }
 
   // For FP8: starts the stage's product for the values of n from `first` on, in place of `d`.

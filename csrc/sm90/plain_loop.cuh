@@ -19,14 +19,29 @@ template <class Config, class Stage> class PlainLoop {
   DG_DEVICE void run(const WorkOf<Config>& work, Fragment<Config>& fragment, Stages& stages,
                      Writer& writer, Ending ending) const {
     int in_use = -1, steps = work.k_end - work.k_begin;
+    const auto release_last = [&] {
+      ptx::mma_wait<1>();
+      if (in_use >= 0) stages.release(in_use);
+    };
+    bool is_filled = false;
     DG_NO_UNROLL
     do {  // with a path around the loop, ptxas may serialise the matrix instructions
-      stages.wait_filled();
-      multiplier.multiply(fragment, stages.slot, in_use >= 0, [&] {
-        if (in_use >= 0) stages.release(in_use);
-      });
-      in_use = stages.slot;
-      stages.advance();
+      if (!is_filled) stages.wait_filled();
+      const int slot = stages.slot;
+      if constexpr (Config::short_steps) {
+        // One instruction would not keep the tensor cores busy during a release or a wait.
+        stages.advance();
+        multiplier.multiply(fragment, slot, in_use >= 0, [&] { is_filled = stages.is_filled(); });
+        release_last();
+      } else {
+        // With few stages, the last one is freed as soon as it can be.
+        multiplier.multiply(fragment, slot, in_use >= 0, [&] {
+          ptx::mma_commit();
+          release_last();
+        });
+        stages.advance();
+      }
+      in_use = slot;
       writer.between_steps();
     } while (--steps > 0);
     ending();

@@ -61,6 +61,7 @@ class Link:
         elif self.workspace and topology.share_one_gpu_under_mps(places):
             timeout = settings.current().timeout
             self.capacity = shared_capacity(group, self.gpu, self.workspace, self.capacity, timeout)
+            self.gpu.capacity = self.capacity  # the ranks make their local calls in step too
         atexit.unregister(_drain_at_exit)
         atexit.register(_drain_at_exit)
 

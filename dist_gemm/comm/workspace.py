@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -20,6 +21,11 @@ _CONTROL_BYTES = 1024
 
 _TICKS_PER_SECOND = 1e9 / (1 << 20)
 _GROWTH = 1.5
+
+
+def signature_of(fields: dict[str, str]) -> int:
+    """Of what the ranks must agree on. Never zero."""
+    return zlib.crc32(repr(fields).encode()) or 1
 
 
 class Needs(Protocol):
@@ -82,6 +88,12 @@ class Workspace:
         }
         kernel_type = template("BarrierKernel", len(self.bases))
         return KernelLaunch.of("barrier", kernel_type, Geometry(1, 32), arguments)
+
+    def meeting(self, timeout: float, signature: int) -> KernelLaunch:
+        """Waits until every rank has begun the call of that signature."""
+        arguments: Struct = {"workspace": self.struct(timeout), "signature": signature}
+        kernel_type = template("MeetingKernel", len(self.bases))
+        return KernelLaunch.of("meeting", kernel_type, Geometry(1, 32), arguments)
 
     def struct(self, timeout: float) -> Struct:
         return {

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from dist_gemm.backends.gpu import KernelLaunch
+from dist_gemm.comm.workspace import signature_of
 from dist_gemm.gather.spoil import spoiler
 from dist_gemm.gather.transfer import Transfer
 from dist_gemm.jit.arguments import Pointer, Struct, TensorMap, Value, divisor
 from dist_gemm.jit.source import template
 from dist_gemm.matrices import Matrices, ceil_div, round_up
-from dist_gemm.writers.base import Site, WrappingWriter
+from dist_gemm.writers.base import Site, Step, WrappingWriter
 
 
 class WithGather(WrappingWriter):
@@ -27,6 +29,10 @@ class WithGather(WrappingWriter):
             "transfer": _transfer_params(site),
             "spoiler": spoiler(site.problem, site.matrices)[1],
         }
+
+    def _steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
+        signature = signature_of(_transfer(site).gather.agreed_fields())
+        return [*site.meeting(signature), *self.inner._steps(site, gemm)]
 
 
 def gathered_source(

@@ -1,11 +1,10 @@
 """How a gather is cut into pieces and parcels: the host half of csrc/gather/transfer.cuh."""
 
 import math
-import zlib
 from typing import NamedTuple
 
 from dist_gemm.backends.gpu import Geometry, KernelLaunch
-from dist_gemm.comm.workspace import Workspace
+from dist_gemm.comm.workspace import Workspace, signature_of
 from dist_gemm.jit.arguments import Pointer, Struct, Wide, divisor, pack
 from dist_gemm.jit.source import instantiate, template
 from dist_gemm.matrices import ceil_div, round_up
@@ -81,7 +80,7 @@ class Transfer(NamedTuple):
             "gathered": Pointer("gathered"),
             "shard_pitch": Wide(gather.shard_pitch or self.pitch),
             "expected": Wide(sum(parcels << _PARCELS * rank for rank in senders)),
-            "signature": zlib.crc32(repr(gather.agreed_fields()).encode()) or 1,
+            "signature": signature_of(gather.agreed_fields()),
             "rows": self.rows,
             "pitch": self.pitch,
             "chunk_bytes": self.chunk_bytes,

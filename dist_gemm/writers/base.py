@@ -29,6 +29,11 @@ class Site:
     timeout: float
     workspace: Workspace | None  # for a writer that needs_sync
 
+    def meeting(self, signature: int) -> list[Step]:
+        """What a collective's kernel waits behind, if anything."""
+        assert self.workspace
+        return [self.workspace.meeting(self.timeout, signature)] if self.tiling.meets else []
+
 
 class OutputWriter:
     """Decides where the kernel's tiles go.

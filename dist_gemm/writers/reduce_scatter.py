@@ -1,12 +1,12 @@
 """The writer that sends each tile to the rank that owns it."""
 
-import zlib
 from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 
 from dist_gemm.backends.gpu import Geometry, KernelLaunch
 from dist_gemm.comm.group import resolve
+from dist_gemm.comm.workspace import signature_of
 from dist_gemm.jit.arguments import Struct, TensorMap, Wide, divisor
 from dist_gemm.jit.source import template
 from dist_gemm.matrices import Matrices, ceil_div
@@ -68,7 +68,7 @@ class ReduceScatterWriter(OutputWriter):
         return problem.agreed_fields() | {"sync": str(self.sync)}
 
     def _signature(self, problem: Problem) -> int:
-        return zlib.crc32(repr(self._agreed_fields(problem)).encode()) or 1
+        return signature_of(self._agreed_fields(problem))
 
     def _accepts(self, problem: Problem, matrices: Matrices, config: TileConfig) -> bool:
         assert problem.scatter
@@ -104,7 +104,7 @@ class ReduceScatterWriter(OutputWriter):
 
     def _steps(self, site: Site, gemm: KernelLaunch) -> list[Step]:
         if self.sync == "signal":
-            return [gemm]
+            return [*site.meeting(self._signature(site.problem)), gemm]
         workspace = site.workspace
         assert workspace
         first, second = (
