@@ -86,6 +86,14 @@ def test_transposed_operands_are_multicast(config, seed):
     job.check(seed)
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_two_loading_threads_take_turns_across_tiles(steps, seed):
+    config = next(c for c in CONFIGS if c.tile == (64, 64) and c.cluster_tile != c.tile)
+    job = ModelJob(sms=two_clusters(config) // 2)
+    job.queue(rows_of(136, n=1288, k=64 * steps), config=config)
+    job.check(seed)
+
+
 def test_each_rank_may_choose_its_own_tiles(seed):
     configs = [config for config in WHOLE_CELLS_ACROSS if config.tile[0] % cell_rows(3) == 0]
     job = ModelJob(3)
@@ -110,12 +118,23 @@ def test_a_rank_that_owns_nothing_does_not_run_ahead(first_epoch, attempt, seed)
     job.check(seed)
 
 
-@pytest.mark.parametrize("writer", [SIGNAL, BARRIER], ids=str)
-def test_a_rank_that_skips_a_call_is_named_and_the_result_is_nan(writer, seed):
+def test_ranks_need_not_agree_on_meeting_first(seed):
+    job = ModelJob(3, sms=2)
+    job.queue(rows_of(136))
+    for call in range(3):
+        for rank in range(3):
+            job.queue(rows_of(136, call), ranks=[rank], meets=rank <= call)
+    job.check(seed)
+
+
+@pytest.mark.parametrize(
+    ("writer", "meets"), [(SIGNAL, False), (SIGNAL, True), (BARRIER, False)], ids=str
+)
+def test_a_rank_that_skips_a_call_is_named_and_the_result_is_nan(writer, meets, seed):
     job = ModelJob(3, sms=2)
     job.queue(rows_of(136), writer)
     job.check(seed)
-    results = job.queue(rows_of(136, "skipped"), writer, ranks=[0, 2])
+    results = job.queue(rows_of(136, "skipped"), writer, ranks=[0, 2], meets=meets)
     job.run(seed, let_deadlines_expire=True)
     assert [fault_of(gpu) for gpu in job.gpus] == [
         (PEER_MISSING, [1]),
@@ -136,9 +155,10 @@ def test_after_a_timeout_a_call_gives_nan_at_once_and_writes_to_no_peer(seed):
     assert job.memories[1].equal(before)
 
 
-def test_ranks_that_disagree_on_the_shape_name_each_other(seed):
+@pytest.mark.parametrize("meets", [False, True])
+def test_ranks_that_disagree_on_the_shape_name_each_other(meets, seed):
     job = ModelJob(2, sms=2)
-    results = job.queue(rows_of(264), ranks=[0]) + job.queue(rows_of(136), ranks=[1])
+    results = job.queue(rows_of(264), ranks=[0], meets=meets) + job.queue(rows_of(136), ranks=[1])
     job.run(seed, check_races=False)  # each lays the inbox out in its own way
     assert [fault_of(gpu) for gpu in job.gpus] == [(PEER_DISAGREES, [1]), (PEER_DISAGREES, [0])]
     assert all(result.isnan().all() for result in results)

@@ -14,6 +14,7 @@ from dist_gemm.comm.workspace import Room
 from dist_gemm.jit.arguments import divisor
 from dist_gemm.problem import Layout, Problem, Scatter
 from dist_gemm.shards import Shards
+from dist_gemm.tiles import Capacity
 from dist_gemm.writers import ReduceScatterWriter, StandardOutputWriter
 
 BF16 = torch.bfloat16
@@ -83,6 +84,14 @@ def test_only_a_short_collective_starts_early_on_a_shared_gpu():
     assert not tiling_of(8192, 8192, 3584, 2, shared).overlap
     assert not tiling_of(8, 8192, 3584, 1, shared).overlap
     assert tiling_of(8192, 8192, 3584, 2).overlap
+
+
+def test_ranks_meet_first_only_for_clusters_on_a_shared_gpu():
+    four_ranks = Capacity((26, 14, 0, 0, 0, 0, 0, 0), under_mps=True)
+    assert tiling_of(8192, 8192, 3584, 4, four_ranks).meets
+    assert not tiling_of(8, 8192, 3584, 4, four_ranks).meets
+    assert not tiling_of(8192, 8192, 3584, 1, four_ranks).meets
+    assert not tiling_of(8192, 8192, 3584, 4).meets
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 8])
