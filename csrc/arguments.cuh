@@ -5,6 +5,9 @@
 
 namespace dg {
 
+// When the next grid in the stream may start to set itself up. `early` is for local writers only.
+enum class NextGrid : int { after_this_one, after_the_tiles, early };
+
 // `Loop` is the part that multiplies: Hopper's main loop, or Blackwell's multiplier.
 template <class Source, class Scheduler, class Writer, class Loop> struct GemmArguments {
   typename Source::Params source;
@@ -13,7 +16,7 @@ template <class Source, class Scheduler, class Writer, class Loop> struct GemmAr
   const float* alpha_on_device;  // used in place of `alpha` unless null
   Status* status;
   float alpha;
-  int overlap_next_grid;
+  NextGrid next_grid;
   typename Loop::Params loop;
 };
 

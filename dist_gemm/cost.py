@@ -10,10 +10,12 @@ from dist_gemm.matrices import ceil_div
 from dist_gemm.tiles import MAX_SHARED_BYTES, TILE_K, Tiling
 
 _UNIT_AREA = 128 * 256
+_NEARBY, _NEARBY_IN_ORDER = 32, 12  # blocks in a row of the order whose loads can merge
+_ALONE = 0.3  # of the cost of a fetched line, for a block with a pair of SMs to itself
 # A sweep's short, local runs do not show these, in microseconds.
 _CLAIMING_STEP = 0.06  # added to the least step, where the loading thread claims its tiles
-_CLAIMING_TILE = 1.5  # and to each tile, which is then sent and signalled
-_LATE_START = 2.0
+_CLAIMING_TILE = 4.0  # and to each tile, which is then sent and signalled
+_LATE_START, _MEETING = 2.0, 4.0
 _HEAT_OF_A_LINE = 1e-4  # what a fetched line costs a chip that runs at its power limit
 
 
@@ -36,18 +38,20 @@ class Demand(NamedTuple):
 
     area: float
     stored: float  # the part of that area which lies inside the product
-    received: float  # lines at each step
-    a_lines: float  # of those, the lines of each factor that it fetches itself
+    a_lines: float  # the lines of each factor that it fetches at each step
     b_lines: float
-    a_readers: float  # the clusters that fetch the same lines at about the same time
-    b_readers: float
+    a_neighbours: float  # the other clusters nearby that fetch the same lines, unless by multicast
+    b_neighbours: float
+    in_order: float  # they are sure to be nearby
     straddling: float  # rows do not start at multiples of 128 bytes, so a line lies in two of L2's
     dram: float  # bytes at each step
+    rereads: float  # other clusters read them too
     stages: float
     claims_tiles: float
     clustered: float
     crowded: float  # the next grid finds no room on the SM to set itself up
     starts_late: float  # it may not even try
+    meets: float
     unstaged: float  # each thread stores its own values
     whole_waves: float
     steps: float  # of each
@@ -62,32 +66,34 @@ class Demand(NamedTuple):
 class Rates(NamedTuple):
     """Microseconds for each unit of demand, unless it is a ratio."""
 
-    mma: float = 0.471  # a step of the unit area
-    power: float = 0.283  # how much a chip whose tensor cores are all busy slows down
-    step: float = 0.111  # the least that a step takes
-    received: float = 0.00012
-    fetched: float = 0.000735
-    straddling: float = 0.271  # how much more such lines cost
-    latency: float = 0.932  # of a load, which the stages share
-    l2: float = 0.0043  # a line for every SM at once
-    merging: float = 0.179  # how much of that each further reader of the line saves
-    weights: float = 0.581  # a line of b, against one of a
-    dram: float = 2.62e-05  # a byte for every SM at once
-    few_readers: float = 0.516  # how much slower memory is when SMs are idle
-    short_runs: float = 1.38  # and when the stages hold little of each row
-    sharpness: float = 4.62  # how nearly the slowest unit alone sets a step's time
-    launch: float = 1.65
-    crowded: float = 0.712
-    clustered: float = 0.376
-    stored: float = 0.696  # for each tile
-    unstaged: float = 1.02
-    drain: float = 1.19  # storing the last wave
-    cluster_part: float = 1.78
-    tail: float = 0.728
-    tail_area: float = 2.16
-    tail_part: float = 0.298
-    tail_part_area: float = 1.64
-    tail_turn: float = 0.414
+    mma: float = 0.512  # a step of the unit area
+    power: float = 0.147  # how much a chip whose tensor cores are all busy slows down
+    step: float = 0.0995  # the least that a step takes
+    fetched: float = 0.00173  # a line on its way through a group of SMs
+    merging: float = 0.0667  # how much of that each neighbour saves
+    merging_in_order: float = 1.04
+    spreading: float = 0.574  # the power of the load by which that grows, for clusters
+    straddling: float = 0.339  # how much more such lines cost
+    latency: float = 0.959  # of a load, which the stages share
+    l2: float = 0.00058  # a line for every SM at once
+    weights: float = 2.05  # a line of b, against one of a
+    dram: float = 2.56e-05  # a byte for every SM at once
+    rereads: float = 0.229  # how much slower memory is for lines that several clusters read
+    few_readers: float = 0.698  # how much slower memory is when SMs are idle
+    short_runs: float = 0.439  # and when the stages hold little of each row
+    sharpness: float = 4.4  # how nearly the slowest unit alone sets a step's time
+    launch: float = 1.45
+    crowded: float = 0.48
+    clustered: float = 0.177
+    stored: float = 0.797  # for each tile
+    unstaged: float = 1.15
+    drain: float = 1.4  # storing the last wave
+    cluster_part: float = 2.27
+    tail: float = 1.22
+    tail_area: float = 1.99
+    tail_part: float = 0.138
+    tail_part_area: float = 2.34
+    tail_turn: float = 0.572
 
 
 RATES = Rates()
@@ -113,22 +119,26 @@ def demand(size: Size, tiling: Tiling, sms: int, staged: bool, claims_tiles: boo
         turns = (tail.tiles - 1) // (tiling.clusters - tail.tiles * (tail.parts - 1))
     sharers = config.cluster_m * config.cluster_n
     inside = min(rows, size.m / down), min(cols, size.n / across)
+    nearby = _NEARBY_IN_ORDER if tiling.in_order else _NEARBY / tiling.cluster_size
+    height = min(down, tiling.band, nearby)
     stages_bytes = config.shared_bytes - (config.max_split - 1) * 4 * rows * cols
     return Demand(
         area=rows * cols / _UNIT_AREA,
         stored=inside[0] * inside[1] / _UNIT_AREA,
-        received=sum(inside),
         a_lines=size.m / down / sharers,
         b_lines=size.n / across / sharers,
-        a_readers=min(across, max(1, tiling.clusters / tiling.band)),
-        b_readers=min(down, tiling.band),
+        a_neighbours=(min(nearby / height, across) - 1) * (cluster_cols == cols),
+        b_neighbours=(height - 1) * (cluster_rows == rows),
+        in_order=tiling.in_order,
         straddling=size.k % TILE_K > 0,
         dram=2 * TILE_K * size.n / (down * across * sharers),
+        rereads=down > 1,
         stages=stages_bytes / (128 * (rows + cols)),
         claims_tiles=claims_tiles,
         clustered=tiling.cluster_size > 1,
         crowded=config.shared_bytes > MAX_SHARED_BYTES // 2,
         starts_late=not tiling.overlap,
+        meets=tiling.meets,
         unstaged=not staged,
         whole_waves=whole_waves,
         steps=steps,
@@ -144,7 +154,7 @@ def demand(size: Size, tiling: Tiling, sms: int, staged: bool, claims_tiles: boo
 def predict(need: Demand, rates: Rates) -> float:
     """Arithmetic alone, with no branch, so that the fit can pass it arrays."""
     start = rates.launch + need.crowded * rates.crowded + need.clustered * rates.clustered
-    start = start + need.starts_late * _LATE_START
+    start = start + need.starts_late * _LATE_START + need.meets * _MEETING
     steps = need.whole_waves * need.steps * _step(need, rates, need.load)
     steps = steps + need.last_steps * _step(need, rates, need.last_load)
     each_tile = need.stored * (rates.stored + need.unstaged * rates.unstaged)
@@ -163,16 +173,19 @@ def _step(need: Demand, rates: Rates, load: float) -> float:
     """Nearly the time of the slowest unit alone, with that part of the SMs at work."""
     straddling = 1 + need.straddling * rates.straddling
     fetched = (need.a_lines + need.b_lines) * straddling
-    # Requests for one line merge on their way to L2.
-    a_from_l2 = need.a_lines / (1 + rates.merging * (need.a_readers - 1))
-    b_from_l2 = need.b_lines / (1 + rates.merging * (need.b_readers - 1))
+    merging = rates.merging + need.in_order * (rates.merging_in_order - rates.merging)
+    merged = need.a_lines / (1 + merging * need.a_neighbours)
+    merged = merged + need.b_lines / (1 + merging * need.b_neighbours)
+    # Single blocks share no pair of SMs while there is one free.
+    crowding = need.clustered * load**rates.spreading
+    crowding = crowding + (1 - need.clustered) * (_ALONE + (load > 0.5) * (1 - _ALONE))
     slower_dram = (1 + rates.few_readers * (1 - load)) * (1 + rates.short_runs / need.stages)
     limits = (
         (need.area + need.stored * load * rates.power) * rates.mma + fetched * _HEAT_OF_A_LINE,
         rates.step + need.claims_tiles * _CLAIMING_STEP,
-        need.received * rates.received + fetched * rates.fetched,
+        merged * straddling * crowding * rates.fetched,
         rates.latency / need.stages,
-        load * (a_from_l2 + b_from_l2 * rates.weights) * straddling * rates.l2,
-        load * need.dram * rates.dram * slower_dram,
+        load * (need.a_lines + need.b_lines * rates.weights) * straddling * rates.l2,
+        load * need.dram * rates.dram * slower_dram * (1 + need.rereads * rates.rereads),
     )
     return sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)

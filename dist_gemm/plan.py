@@ -9,7 +9,7 @@ import torch
 from dist_gemm import cost
 from dist_gemm.matrices import Matrices, ceil_div, round_up
 from dist_gemm.problem import Problem
-from dist_gemm.tiles import CONFIGS, Capacity, Tail, TileConfig, Tiling
+from dist_gemm.tiles import CONFIGS, MAX_SHARED_BYTES, Capacity, Tail, TileConfig, Tiling
 from dist_gemm.writers.base import OutputWriter
 from dist_gemm.writers.local import RegisterToGMemWriter, StandardOutputWriter
 
@@ -17,6 +17,7 @@ _LARGEST_EXTENT = 1 << 27  # keeps every index that a kernel forms within 31 bit
 _ELEMENTWISE_PENALTY = 1.05  # a swapped tile reads its residual one element at a time
 _FEW_ROWS = 128
 _MOST_PARTS = 8
+_WAVES_IN_STEP = 3
 _WIDEST_WITH_LAMBDAS = 128  # a wider tile has no registers for both lambdas and a tail's parts
 _STORE_STEPS = 6  # storing a part of the tail takes about as long as this many steps
 
@@ -130,30 +131,46 @@ def _tilings(
 ) -> Iterator[Tiling]:
     tiles = size.tiles(config.cluster_tile)
     for split in range(1, config.max_split + 1):
-        size_of_cluster = config.cluster_m * config.cluster_n * split
-        resident = capacity.clusters[size_of_cluster - 1]
+        cluster_size = config.cluster_m * config.cluster_n * split
+        resident = capacity.clusters[cluster_size - 1]
         every_block_has_steps = (split - 1) * ceil_div(size.k_steps, split) < size.k_steps
         if resident and every_block_has_steps:
             clusters = min(tiles, resident)
+            is_local = not (problem.is_collective or capacity.under_mps)
             band = _band(problem, config, clusters, problem.walks_columns)
-            # Weights that one band reads once should not push the activations out of L2.
-            weights = int(band * config.cluster_tile[0] >= size.m and size.m < size.n)
-            evictions = (weights, 0) if config.swap_ab else (0, weights)
-            overlap = _may_start_early(problem, config, split, capacity)
-            meets = capacity.under_mps and problem.is_collective and size_of_cluster > 1
-            whole = Tiling(config, split, clusters, band, evictions, overlap, meets=meets)
+            if is_local and tiles == clusters and split == 1:
+                band = _band_of_one_wave(size, config, band)
+            # Weights that one wave or band reads once should not push the activations out of L2.
+            is_one_pass = tiles == clusters or band * config.cluster_tile[0] >= size.m
+            weights = int(is_one_pass and size.m < size.n)
+            whole = Tiling(
+                config,
+                split,
+                clusters,
+                band,
+                evictions=(weights, 0) if config.swap_ab else (0, weights),
+                overlap=_may_start_early(problem, cluster_size, capacity),
+                meets=capacity.under_mps and problem.is_collective and cluster_size > 1,
+            )
+            whole = replace(whole, in_order=is_local and _gains_from_order(size, whole, tiles))
             yield whole
             if _may_split_tail(problem, config, tiles < resident, capacity):
                 yield from _with_tails(whole, tiles, resident, size.k_steps)
 
 
-def _may_start_early(problem: Problem, config: TileConfig, split: int, capacity: Capacity) -> bool:
+def _may_start_early(problem: Problem, cluster_size: int, capacity: Capacity) -> bool:
     """Under MPS, blocks that start early take SMs from other ranks, and clusters can take them all.
     Only a call so short that its start matters more is better off, and only if it claims tiles."""
-    is_single = config.cluster_m * config.cluster_n * split == 1
     return not capacity.under_mps or (
-        problem.is_collective and problem.m <= _FEW_ROWS and is_single
+        problem.is_collective and problem.m <= _FEW_ROWS and cluster_size == 1
     )
+
+
+def _gains_from_order(size: cost.Size, tiling: Tiling, tiles: int) -> bool:
+    """Single blocks with neighbours that read the same weights, until they drift apart."""
+    config = tiling.config
+    fills_an_sm = tiling.cluster_size == 1 and config.shared_bytes == MAX_SHARED_BYTES
+    return fills_an_sm and size.m > config.tile[0] and tiles <= _WAVES_IN_STEP * tiling.clusters
 
 
 def _may_split_tail(
@@ -189,3 +206,12 @@ def _band(problem: Problem, config: TileConfig, clusters: int, by_column: bool) 
     bands = max(1, round(lines / math.sqrt(clusters * width / height)))
     owners = problem.scatter.world_size if problem.scatter else 1
     return min(lines, round_up(ceil_div(lines, bands), owners))
+
+
+def _band_of_one_wave(size: cost.Size, config: TileConfig, square: int) -> int:
+    """All tiles are in work at once, so neighbours in the order should share what no multicast
+    brings them."""
+    if config.cluster_tile == config.tile:
+        lines = ceil_div(size.m, config.tile[0])
+        return lines if lines <= 6 else 4
+    return 1 if config.cluster_tile[1] == config.tile[1] else square

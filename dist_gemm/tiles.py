@@ -83,6 +83,9 @@ class Tiling:
     overlap: bool = True  # whether it may start before the grid ahead of it ends
     tail: Tail | None = None
     meets: bool = False  # whether it waits for all ranks first: see csrc/scatter/meeting.cuh
+    # Whether the next grid waits until all tiles are done. Its blocks then get their SMs in order,
+    # not as these come free, and loads merge among neighbours that read the same lines.
+    in_order: bool = False
 
     @property
     def splits_k(self) -> bool:
@@ -122,28 +125,32 @@ CONFIGS = (
     # Many rows.
     TileConfig(128, 256, cluster_m=2),
     TileConfig(128, 192, cluster_m=2, splits_tail=True),
-    *_upright(128, (256, 128), cluster_n=2),
     # Hundreds of rows, where a tile of the right width or height fills the last wave.
-    *_upright(128, (80, 160, 224), cluster_m=2),
-    *_upright(128, (96, 144, 176), cluster_n=2),
-    *_swapped(128, (80, 144, 160), cluster_m=2),
-    *_swapped(128, (96, 192), cluster_n=2),
-    *_swapped(128, (80, 128, 160), cluster_n=2, splits_tail=True),
+    *_upright(128, (160, 224), cluster_m=2),
+    *_upright(128, (112, 128, 144), cluster_n=2),
+    *_upright(128, (80, 144, 176)),
+    *_swapped(128, (160,), cluster_m=2),
+    *_swapped(128, (64, 96, 128, 192), cluster_n=2),
+    *_swapped(128, (96, 192)),
+    TileConfig(64, 192, cluster_m=2),
     # Small products.
+    *_upright(64, (48, 96)),
     TileConfig(64, 80, cluster_m=2),
-    TileConfig(64, 96, cluster_m=4),
-    TileConfig(64, 128, cluster_n=2),
-    *_swapped(64, (64, 96, 128), cluster_m=4),
-    *_swapped(64, (64, 96, 128), cluster_n=2, splits_tail=True),
-    *_swapped(64, (8, 32), shared_bytes=_HALF),
-    # Without clusters, for one SM and for shared GPUs.
+    TileConfig(64, 96, cluster_m=4, cluster_n=2),
+    *_swapped(64, (96,)),
+    *_swapped(64, (128,), splits_tail=True),
+    *_swapped(64, (64, 96), cluster_n=2, splits_tail=True),
+    *_swapped(64, (64, 96), cluster_m=4),
+    *_swapped(64, (64, 96), cluster_m=4, cluster_n=2),
+    *_swapped(64, (64,), cluster_m=2, cluster_n=4),
+    *_swapped(64, (8,), shared_bytes=_HALF),
+    # Also for one SM and for shared GPUs, where there are no clusters.
     *_upright(128, (256, 192, 128)),
     TileConfig(64, 192),
     *_swapped(128, (16, 64)),
     # Too few tiles for the chip.
     *_swapped(64, (16,), max_split=4, shared_bytes=_HALF),
     *_swapped(64, (32,), max_split=2, shared_bytes=_HALF),
-    *_swapped(64, (128,), max_split=3),
     *_swapped(64, (96, 64), max_split=4),
     *_swapped(64, (32,), max_split=8),
 )

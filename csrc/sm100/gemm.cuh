@@ -39,7 +39,7 @@ template <class Config, class Source, class Scheduler, class Writer, class Multi
     if (warp == multiplying_warp) shared.rest.accumulators.allocate();
     ptx::sync_block();
     ptx::wait_for_prior_grid();
-    if (!Writer::needs_sync) ptx::allow_next_grid();
+    if (!Writer::needs_sync && arguments.next_grid == NextGrid::early) ptx::allow_next_grid();
 
     Waiter waiter(arguments.status, Feed<Source>::patience(arguments.source));
     if (warp < 4) {
@@ -176,7 +176,7 @@ template <class Config, class Source, class Scheduler, class Writer, class Multi
     }
     sums.finish();
     // No sooner: on a shared GPU, the next grid's idle blocks would take SMs from a peer.
-    if (Writer::needs_sync && arguments.overlap_next_grid) ptx::allow_next_grid();
+    if (arguments.next_grid == NextGrid::after_the_tiles) ptx::allow_next_grid();
     writer.finish();
   }
 };

@@ -35,7 +35,7 @@ class Gemm {
       ptx::cluster_wait();
     }
     ptx::wait_for_prior_grid();
-    if (!Writer::needs_sync) ptx::allow_next_grid();
+    if (!Writer::needs_sync && arguments.next_grid == NextGrid::early) ptx::allow_next_grid();
 
     Waiter waiter(arguments.status, Feed<Source>::patience(arguments.source));
     if (warp < 4) {
@@ -170,8 +170,7 @@ class Gemm {
       if (!split.combine(fragment) || !tail.combine(work, fragment)) continue;
       writer.write_batched(work.tile, fragment, alpha);
     }
-    // No sooner: on a shared GPU, the next grid's idle blocks would take SMs from a peer.
-    if (Writer::needs_sync && arguments.overlap_next_grid) ptx::allow_next_grid();
+    if (arguments.next_grid == NextGrid::after_the_tiles) ptx::allow_next_grid();
     split.finish();
     writer.finish();
   }

@@ -72,7 +72,7 @@ class Parts:
             "alpha_on_device": Wide(0) if has_alphas else Pointer("alpha_on_device"),
             "status": Wide(ctypes.addressof(status)),
             "alpha": Number("alpha"),
-            "overlap_next_grid": workspace is None or workspace.overlap_next_grid,
+            "next_grid": _next_grid(tiling, workspace),
         }
         fields = vars(config) | {
             "splits_tail": tiling.tail is not None,
@@ -111,6 +111,14 @@ class Parts:
             overlaps_prior_grid=tiling.overlap,
         )
         return self.writer._steps(self.site, KernelLaunch(source, geometry, self.arguments))
+
+
+def _next_grid(tiling: Tiling, workspace: Workspace | None) -> int:
+    """`NextGrid` of csrc/arguments.cuh."""
+    after_this_one, after_the_tiles, early = range(3)
+    if workspace:  # on a shared GPU, the next grid's idle blocks would take SMs from a peer
+        return after_the_tiles if workspace.overlap_next_grid else after_this_one
+    return after_the_tiles if tiling.in_order else early
 
 
 def _source_params(tiling: Tiling, loads: TileConfig, matrices: Matrices) -> Struct:
