@@ -52,6 +52,24 @@ LAYERS = {
     28672: (4096,),
 }
 ROWS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 32768)
+# Never fit to these: they show how well the planner does on shapes that it has not seen.
+HELD_OUT_LAYERS = {
+    1024: (2816,),
+    1152: (6912,),
+    1600: (6400,),
+    2304: (9216,),
+    2560: (9728,),
+    3072: (3072,),
+    3584: (2368, 14336),
+    3840: (7680,),
+    4608: (4608,),
+    5120: (3200, 8192),
+    5376: (2688,),
+    6400: (5120,),
+    9216: (2304,),
+    13824: (5120,),
+}
+HELD_OUT_ROWS = (3, 24, 80, 160, 320, 640, 900, 1500, 3000, 6000)
 _WEIGHTS = 1 << 28  # elements, far more than L2 holds
 _GRAPH_MICROSECONDS = 400
 
@@ -60,7 +78,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path)
     parser.add_argument("--tilings", type=int, default=12, help="to time for each shape")
-    parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
+    parser.add_argument("--rows", type=int, nargs="+")
+    parser.add_argument("--held-out", action="store_true", help="other layers, at other rows")
     arguments = parser.parse_args()
 
     torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
@@ -70,7 +89,8 @@ def main() -> None:
     )
     with ThreadPoolExecutor() as pool:
         list(pool.map(compiler.cubin_of, catalogue.kernels_of(example, None)))
-    shapes = [(m, n, k) for m in arguments.rows for n, ks in LAYERS.items() for k in ks]
+    layers, counts = (HELD_OUT_LAYERS, HELD_OUT_ROWS) if arguments.held_out else (LAYERS, ROWS)
+    shapes = [(m, n, k) for m in arguments.rows or counts for n, ks in layers.items() for k in ks]
     rows = [_measure(shape, memory, arguments.tilings) for shape in shapes]
     sms = cuda.gpu(0).capacity.sms
     arguments.output.write_text(
