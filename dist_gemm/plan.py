@@ -76,8 +76,8 @@ def plan_kernel(
 
 def microseconds(plan: KernelPlan, sms: int) -> float:
     problem, tiling = plan.problem, plan.tiling
-    if problem.walks_columns:
-        # Ranked as a walk along the rows, an all-reduce splits K as its reduce-scatter does.
+    if problem.scatter or problem.walks_columns:
+        # Ranked by the same walk, an all-reduce splits K as its reduce-scatter does.
         tiling = replace(tiling, band=_band(problem, tiling.config, tiling.clusters, False))
     time = cost.microseconds(size_of(problem), tiling, sms, is_staged(plan), problem.is_collective)
     reads_residual = problem.residual is not None and problem.scatter is None

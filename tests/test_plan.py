@@ -55,16 +55,27 @@ def test_a_sum_over_ranks_splits_k_for_all_rows_alike(m, n, k, sms):
         assert not tail or tail.tiles == plan.size_of(problem).tiles(tile)
 
 
-@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_an_all_reduce_splits_k_as_its_reduce_scatter_does(ranks):
     def split_of(problem):
         tiling = plan.plan_kernel(problem, ReduceScatterWriter(), H100).tiling
         return tiling.split, tiling.tail
 
-    for shape in itertools.product((8, 96, 192, 384, 768), (576, 1280, 2560, 4096), (3072, 8192)):
+    grid = itertools.product((8, 96, 192, 384, 768), (576, 1280, 2560, 4096), (3072, 8192))
+    for shape in *grid, (1792, 768, 7168), (1216, 256, 8192):
         problem = problem_of(*shape, ranks)
         to_all = replace(problem, scatter=replace(problem.scatter, dim=1, to_all=True))
         assert split_of(to_all) == split_of(problem), shape
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_tilings_cost_does_not_depend_on_which_way_it_walks(ranks):
+    def costs(problem):
+        plans = plan.candidates(problem, ReduceScatterWriter(), H100)
+        return [plan.microseconds(each, H100.sms) for each in plans]
+
+    by_rows = problem_of(1024, 256, 8192, ranks)
+    assert costs(replace(by_rows, scatter=replace(by_rows.scatter, dim=1))) == costs(by_rows)
 
 
 @repeatably
