@@ -57,6 +57,6 @@ def describe(left: Tensor, right: Tensor, experts: int) -> Problem:
 def _kernel(problem: Problem, current: settings.Settings) -> LocalCall | None:
     if dispatch.make_plan(problem, None, None).kernel is None:
         return None
-    capacity = cuda.gpu(problem.device.index).capacity.within(current.max_sms)
+    capacity = cuda.gpu(problem.device.index).local_capacity.within(current.max_sms)
     whole_k = cuda.chip(problem.device).plan_kernel(problem, None, capacity, True)
     return LocalCall(whole_k, current)

@@ -101,6 +101,7 @@ class CudaGpu:
         mps = self._cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
         self.under_mps = bool(checked(self._cu.cuDeviceGetAttribute(mps, handle)))
         self.status = self.new_status()  # of calls without a group
+        self.shared_capacity: Capacity | None = None  # from a group's census
 
     def __enter__(self) -> Any:
         """Makes this GPU current on the calling thread, and gives the driver."""
@@ -129,6 +130,11 @@ class CudaGpu:
                 failed, count = cu.cuOccupancyMaxActiveClusters(probe, config)
                 clusters.append(0 if failed else count)
         return Capacity(tuple(clusters), self.under_mps).within(sms)
+
+    @property
+    def local_capacity(self) -> Capacity:
+        """For calls without a group. Ranks that share the GPU make those in step too."""
+        return self.shared_capacity or self.capacity
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         dtype, *rest = self._map_arguments(tensor_map)

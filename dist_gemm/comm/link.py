@@ -61,7 +61,7 @@ class Link:
         elif self.workspace and topology.share_one_gpu_under_mps(places):
             timeout = settings.current().timeout
             self.capacity = shared_capacity(group, self.gpu, self.workspace, self.capacity, timeout)
-            self.gpu.capacity = self.capacity  # the ranks make their local calls in step too
+            self.gpu.shared_capacity = self.capacity
         atexit.unregister(_drain_at_exit)
         atexit.register(_drain_at_exit)
 
@@ -114,6 +114,7 @@ class Link:
             self._memory.free(workspace.bases)
         self.workspace, self._retained = None, []
         self._memory.close()
+        self.gpu.shared_capacity = None
         return True
 
     def _workspaces(self) -> list[Workspace]:
