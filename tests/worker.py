@@ -7,6 +7,7 @@ With a GPU it tests the kernels, and never accepts the portable backend in their
 
 import argparse
 import faulthandler
+import gc
 import json
 import re
 import sys
@@ -97,6 +98,7 @@ def main():
     job = Job(device, dist.new_group(backend="gloo", timeout=timedelta(seconds=patience + 10)))
     speaks = job.rank == 0
     checks = select(arguments, job)
+    gc.freeze()  # or each full collection, and the exit, walks all that was imported
     passed = failed = broken_groups = 0
     start = time.monotonic()
     for check in checks:

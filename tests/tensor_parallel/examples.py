@@ -14,14 +14,6 @@ def _run(name, *options):
         assert not example(name).main()
 
 
-def check_the_expert_layer_matches_the_unsharded_layer(job):
-    _run("expert_layer", "--fp8")
-
-
-def check_the_all_to_all_writer_is_exact(job):
-    _run("all_to_all")
-
-
 @only(multiple=2)
 def check_training_follows_the_unsharded_loss(job):
     _run("train", "--steps", "50" if job.on_kernels else "10")
@@ -48,3 +40,11 @@ def check_a_llama_of_transformers_in_bf16(job):
             model = copy.deepcopy(whole).bfloat16()
             assert example("generate").parallelize(model, job.group, sequence_parallel)
             assert (model(tokens).logits - wanted).norm() < allowed
+
+
+def check_the_expert_layer_matches_the_unsharded_layer(job):
+    _run("expert_layer", "--fp8")
+
+
+def check_the_all_to_all_writer_is_exact(job):
+    _run("all_to_all")
