@@ -52,8 +52,8 @@ def blackwell(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: gpu.capability)
     monkeypatch.setattr(cuda, "driver_version", lambda: gpu.driver)
     monkeypatch.setattr(cuda, "unfit", cuda.unfit.__wrapped__)
-    gpu = SimpleNamespace(capacity=B200, local_capacity=B200, under_mps=False)
-    monkeypatch.setattr(cuda, "gpu", lambda _: gpu)
+    device = SimpleNamespace(capacity=B200, local_capacity=B200, under_mps=False)
+    monkeypatch.setattr(cuda, "gpu", lambda _: device)
     with configured(cache_dir=tmp_path, backend="auto"):
         yield gpu
 
