@@ -38,10 +38,11 @@ template <class Config, class Message> class Mailbox {
     ring.advance();
   }
 
-  // By a whole consumer warp.
-  DG_DEVICE Message receive() {
+  // By a whole consumer warp. It gets `last` once a wait has run out: a branch on each lane's own
+  // flag would cost the main loop its uniform registers.
+  DG_DEVICE Message receive(const Message& last) {
     ring.wait_filled();
-    const Message message = uniform(shared.message[ring.slot]);
+    const Message message = uniform(stalled() ? last : shared.message[ring.slot]);
     ptx::sync_warp();
     if (ptx::elect_one()) ptx::arrive_at(0, ring.emptied());
     ring.advance();

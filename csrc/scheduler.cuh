@@ -106,10 +106,10 @@ template <class Config> class ClaimingScheduler {
 
   DG_DEVICE bool next_to_load(Work& work) {
     mail.share(drawn);
-    return accept(drawn, work);
+    return !mail.stalled() && accept(drawn, work);
   }
 
-  DG_DEVICE bool next_to_multiply(Work& work) { return accept(mail.receive(), work); }
+  DG_DEVICE bool next_to_multiply(Work& work) { return accept(mail.receive(~0u), work); }
 
   DG_DEVICE void finish_loading() {
     if (!Mail::sends()) return;
@@ -122,7 +122,7 @@ template <class Config> class ClaimingScheduler {
 
  private:
   DG_DEVICE bool accept(u32 ticket, Work& work) {
-    if (ticket >= u32(schedule.count) || mail.stalled()) return false;
+    if (ticket >= u32(schedule.count)) return false;
     work = schedule.work<Config>(ticket);
     return true;
   }

@@ -80,10 +80,10 @@ template <class Config, bool Claims> class GroupedScheduler {
       message = {{u32(tile.row), u32(tile.col), u32(tile.expert), u32(tile.end_row)}};
     }
     mail.share(message);
-    return accept(message, work);
+    return !mail.stalled() && accept(message, work);
   }
 
-  DG_DEVICE bool next_to_multiply(Work& work) { return accept(mail.receive(), work); }
+  DG_DEVICE bool next_to_multiply(Work& work) { return accept(mail.receive({}), work); }
 
   DG_DEVICE void finish_loading() {
     if (!Mail::sends()) return;
@@ -138,7 +138,7 @@ template <class Config, bool Claims> class GroupedScheduler {
   DG_DEVICE bool accept(const Bytes16& message, Work& work) const {
     GroupTile tile{{0, int(message.word[0]), int(message.word[1])}, int(message.word[2]),
                    int(message.word[3])};
-    if (tile.end_row == 0 || mail.stalled()) return false;
+    if (tile.end_row == 0) return false;
     Config::move_to_block(tile);
     work = {tile, 0, tile.expert >= 0 ? params.k_steps : 1};
     return true;
