@@ -26,6 +26,21 @@ template <class T> struct View {
     T* first = data + place.batch * batch_stride + place.row * row_stride + place.col;
     return *reinterpret_cast<Packed<T, Count>*>(first);
   }
+
+  // The compiler may split a plain assignment into words, each a partial write of every sector.
+  template <int Count>
+  DG_DEVICE void store_run(const Tile& place, const Packed<T, Count>& run) const {
+    Packed<T, Count>& target = run_at<Count>(place);
+    if constexpr (sizeof(run) % 16) {
+      target = run;
+    } else {
+      DG_UNROLL
+      for (int w = 0; w < Packed<T, Count>::words; w += 4) {
+        const u32* words = &run.word[w];
+        ptx::store_global(&target.word[w], {words[0], words[1], words[2], words[3]});
+      }
+    }
+  }
 };
 
 // With `Aligned`, the rows of all three tensors are whole, contiguous, aligned runs of 8 elements.
@@ -85,7 +100,7 @@ template <class OutType, class Bias, class Residual, bool Aligned> struct Epilog
   }
 
   template <int Count> DG_DEVICE void store(const float* values, const Tile& place) const {
-    out.template run_at<Count>(place) = Packed<Out, Count>::round(values);
+    out.store_run(place, Packed<Out, Count>::round(values));
   }
 };
 
@@ -178,7 +193,10 @@ template <class Config, class Epilogue> struct FragmentEpilogue {
         values.word[w] = Packed<Out, 2>::round(&fragment.value[first + w * apart]).word[0];
       }
       transpose_in_fours(values.word, lane);
-      if (row < left.rows && col < left.cols) out.template run_at<8>({0, row, col}) = values;
+      if (row >= left.rows || col >= left.cols) return;
+      // The widest tile has no registers for stores that must stay in their order.
+      if constexpr (Config::tile_n < 256) out.store_run({0, row, col}, values);
+      else out.template run_at<8>({0, row, col}) = values;
     };
     DG_UNROLL
     for (int i = 0; i < fragment.size; i += 16) {

@@ -50,6 +50,15 @@ def test_the_widest_kernel_uses_hoppers_instructions(compiled):
         assert instruction in code
 
 
+@pytest.mark.parametrize(
+    ("tile", "writer"), [("128-256-", "ReduceScatterWriter"), ("128-144-", "RegisterToGMemWriter")]
+)
+def test_a_result_is_stored_16_bytes_at_a_time(compiled, tile, writer):
+    source = next(x for x in KERNELS if name_of(x).startswith(tile) and f" {writer}<" in name_of(x))
+    stores = re.findall(r"STG\.E[\w.]*", disassembled(compiled[source].result().cubin))
+    assert {each for each in stores if "STRONG" not in each} == {"STG.E.128"}
+
+
 def test_lambdas_and_a_sum_over_ranks_cost_the_widest_tile_no_stage():
     widest = [each for each in KERNELS if name_of(each).startswith("128-256-")]
     for writer in "StandardOutputWriter", "ReduceScatterWriter", "DeferredWriter", "WithLambdas":

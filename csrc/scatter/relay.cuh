@@ -77,7 +77,7 @@ template <int Peers, class Epilogue> class Relay {
 
   DG_DEVICE void store(const Epilogue& epilogue, const Run& run, int row, int col) const {
     if constexpr (Epilogue::aligned) {
-      epilogue.out.template run_at<width>({0, row, col}) = run;
+      epilogue.out.store_run({0, row, col}, run);
     } else {
       DG_UNROLL
       for (int i = 0; i < width; ++i) {
