@@ -52,7 +52,7 @@ LAYERS = {
     28672: (4096,),
 }
 ROWS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 32768)
-# Never fit to these: they show how well the planner does on shapes that it has not seen.
+# Never fit the rates to these: they show how well the cost model does on other shapes.
 HELD_OUT_LAYERS = {
     1024: (2816,),
     1152: (6912,),
