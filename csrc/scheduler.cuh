@@ -38,6 +38,7 @@ struct Schedule {
   int count;    // of the pieces of work: whole tiles, then the tail's parts
   int k_steps, k_steps_per_part;
   int warm_steps;  // of b, that a block asks L2 for before the grid ahead has ended
+  int cluster_m;   // for a kernel with `any_cluster`
   Tail tail;
   u32* tickets;  // for ClaimingScheduler: zero between launches
 
@@ -46,7 +47,7 @@ struct Schedule {
     const int part = in_tail ? tail.tiles.divide(index - tail.first) : 0;
     index -= part * tail.tiles.value;
     Tile tile = order[index];
-    Config::move_to_block(tile);
+    Config::move_to_block(tile, cluster_m);
     if (Config::max_split == 1 && !in_tail) return {tile, 0, k_steps};
     const int k_begin = (in_tail ? part : ptx::cluster_rank()) * k_steps_per_part;
     const int k_end = smaller(k_begin + k_steps_per_part, k_steps);

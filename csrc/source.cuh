@@ -25,23 +25,22 @@ struct OperandMaps {
   TensorMap whole, last;
   int extent;  // where loading stops
   Eviction eviction;
+  int parts;  // the blocks of a cluster that need one tile of it
 };
 
 // The loads of one operand for one tile. The `Parts` blocks that need it each load a part for all.
+// With 0, the maps say how many.
 template <class Operand, int Parts> class OperandLoads {
-  static constexpr int part_lines = Operand::panel_lines / Parts;
-  static_assert(Operand::panel_lines % (8 * Parts) == 0, "a part is whole swizzle periods");
-
  public:
   DG_DEVICE OperandLoads(const OperandMaps& maps, int batch, int first, int part, u16 blocks)
       : bytes(larger(0, smaller(maps.extent - first, Operand::extent)) * Operand::line_bytes),
         policy(ptx::cache_policy(maps.eviction)),
         batch(batch),
         first(first),
-        line(part * part_lines),
+        line(part * part_lines(maps)),
         blocks(blocks) {
     const int left = maps.extent - first - line;
-    map = left >= part_lines ? &maps.whole : &maps.last;
+    map = left >= part_lines(maps) ? &maps.whole : &maps.last;
     has_part = left > 0;
   }
 
@@ -56,7 +55,7 @@ template <class Operand, int Parts> class OperandLoads {
   DG_DEVICE void load(Operand& operand, int k, Mbarrier* filled) const {
     for_each_box(k, [&](int panel, int x, int y) {
       void* target = operand.line[panel][line];
-      if constexpr (Parts == 1) ptx::tma_load(target, map, x, y, batch, filled, policy);
+      if (is_alone()) ptx::tma_load(target, map, x, y, batch, filled, policy);
       else ptx::tma_multicast(target, map, x, y, batch, filled, blocks, policy);
     });
   }
@@ -64,6 +63,14 @@ template <class Operand, int Parts> class OperandLoads {
   const int bytes;  // that reach this block at each step, from all parts
 
  private:
+  DG_DEVICE static int part_lines(const OperandMaps& maps) {
+    if constexpr (Parts == 0) return Operand::panel_lines >> ptx::lowest_bit(maps.parts);
+    else return Operand::panel_lines / Parts;
+  }
+
+  // A multicast to one block would be right too, and up to a sixth slower.
+  DG_DEVICE bool is_alone() const { return Parts == 0 ? !(blocks & (blocks - 1)) : Parts == 1; }
+
   template <class Visit> DG_DEVICE void for_each_box(int k, Visit visit) const {
     if (!has_part) return;
     DG_UNROLL
@@ -94,11 +101,7 @@ template <class Config> class TmaSource {
 
   template <class AnyTile = Tile>
   DG_DEVICE TmaSource(const Params& params, const AnyTile& tile)
-      : m(params.m, Config::swap_ab ? matrix_of(tile) : tile.batch,
-          Config::swap_ab ? tile.col : tile.row, Config::block_n(), same_m << Config::block_m()),
-        n(params.n, Config::swap_ab ? tile.batch : matrix_of(tile),
-          Config::swap_ab ? tile.row : tile.col, Config::block_m(),
-          same_n << Config::block_n() * Config::cluster_m) {}
+      : TmaSource(params, tile, Config::place(params.n.parts)) {}
 
   // Only a hint, for a tile that may not turn out to be this block's. Those steps of b come into L2
   // while memory would stand idle; a has just been made, and is likely there.
@@ -124,9 +127,12 @@ template <class Config> class TmaSource {
   }
 
  private:
-  // The cluster's blocks that share the first block's operand.
-  static constexpr u16 same_n = (1 << Config::cluster_m) - 1;
-  static constexpr u16 same_m = ((1 << Config::multicast_blocks) - 1) / same_n;
+  template <class AnyTile>
+  DG_DEVICE TmaSource(const Params& params, const AnyTile& tile, const ClusterPlace& block)
+      : m(params.m, Config::swap_ab ? matrix_of(tile) : tile.batch,
+          Config::swap_ab ? tile.col : tile.row, block.n, block.same_m),
+        n(params.n, Config::swap_ab ? tile.batch : matrix_of(tile),
+          Config::swap_ab ? tile.row : tile.col, block.m, block.same_n) {}
 
   const OperandLoads<decltype(Stage::m), Config::cluster_n> m;
   const OperandLoads<decltype(Stage::n), Config::cluster_m> n;

@@ -100,7 +100,7 @@ template <class Config, bool Enabled = Config::splits_tail> class SplitTail {
 
  private:
   DG_DEVICE u8* memory(const Work& work) const {
-    const int index = work.in_tail * Config::multicast_blocks + ptx::cluster_rank();
+    const int index = work.in_tail * Config::multicast_blocks() + ptx::cluster_rank();
     return tail.memory + index * (tally_bytes + tail.parts * sizeof(Part));
   }
   DG_DEVICE u64* tally(const Work& work) const { return reinterpret_cast<u64*>(memory(work)); }

@@ -36,27 +36,45 @@ DG_DEVICE int expert_of(const GroupTile& tile) { return tile.expert; }
 DG_DEVICE int matrix_of(const Tile& tile) { return tile.batch; }
 DG_DEVICE int matrix_of(const GroupTile& tile) { return larger(tile.expert, 0); }
 
-// Adds what follows from a configuration's own fields.
+// A block among the tiles of its cluster.
+struct ClusterPlace {
+  int m, n;
+  u16 same_m, same_n;  // a bit for each block that has the same operand
+};
+
+// Adds what follows from a configuration's own fields. With `any_cluster`, its `cluster_m` and
+// `cluster_n` are 0, and the launch chooses them. Either way they are powers of two.
 template <class Fields> struct Derived : Fields {
   static constexpr int tile_k = 128 / sizeof(typename Fields::Input);
   static constexpr int tile_rows = Fields::swap_ab ? Fields::tile_n : Fields::tile_m;
   static constexpr int tile_cols = Fields::swap_ab ? Fields::tile_m : Fields::tile_n;
   static constexpr int consumer_warps = Fields::tile_m / 16;
-  static constexpr int multicast_blocks = Fields::cluster_m * Fields::cluster_n;
+  static constexpr bool multicasts = Fields::cluster_m * Fields::cluster_n != 1;
   // A step is so short that the instructions around it set the pace.
   static constexpr bool short_steps = Fields::tile_m * Fields::tile_n <= 64 * 128;
-  static constexpr bool clustered = multicast_blocks > 1 || Fields::max_split > 1;
-  static_assert(Fields::max_split == 1 || (multicast_blocks == 1 && !Fields::splits_tail));
+  static constexpr bool clustered = multicasts || Fields::max_split > 1;
+  static_assert(Fields::max_split == 1 || (!multicasts && !Fields::splits_tail));
+  static_assert(!(Fields::any_cluster && Fields::grouped));
 
-  // This block's place among the tiles of its cluster.
-  DG_DEVICE static int block_m() { return ptx::cluster_rank() % Fields::cluster_m; }
-  DG_DEVICE static int block_n() {
-    return ptx::cluster_rank() / Fields::cluster_m % Fields::cluster_n;
+  DG_DEVICE static int multicast_blocks() {
+    return Fields::any_cluster ? ptx::cluster_blocks() : Fields::cluster_m * Fields::cluster_n;
+  }
+
+  // Ranks count along m first. `blocks_m` is the launch's `cluster_m`.
+  DG_DEVICE static ClusterPlace place(int blocks_m) {
+    if constexpr (!Fields::any_cluster) blocks_m = Fields::cluster_m;
+    const int blocks = multicast_blocks(), rank = ptx::cluster_rank() & (blocks - 1);
+    const int m = rank & (blocks_m - 1);
+    const u32 firsts = blocks_m == 1 ? 0xff : blocks_m == 2 ? 0x55 : blocks_m == 4 ? 0x11 : 1;
+    const u16 same_m = (firsts & ((1 << blocks) - 1)) << m;
+    const u16 same_n = ((1 << blocks_m) - 1) << (rank - m);
+    return {m, rank >> ptx::lowest_bit(blocks_m), same_m, same_n};
   }
 
   // From the cluster's first element to this block's.
-  DG_DEVICE static void move_to_block(Tile& tile) {
-    const int m = block_m() * Fields::tile_m, n = block_n() * Fields::tile_n;
+  DG_DEVICE static void move_to_block(Tile& tile, int blocks_m) {
+    const ClusterPlace block = place(blocks_m);
+    const int m = block.m * Fields::tile_m, n = block.n * Fields::tile_n;
     tile.row += Fields::swap_ab ? n : m;
     tile.col += Fields::swap_ab ? m : n;
   }

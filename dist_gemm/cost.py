@@ -4,11 +4,12 @@
 tools/fit_cost.py fits the rates to timings: see docs/performance.md.
 """
 
+import math
 from typing import NamedTuple
 
 from dist_gemm import seats
 from dist_gemm.matrices import LINE_BYTES, ceil_div
-from dist_gemm.tiles import GPC_SMS, MAX_SHARED_BYTES, TILE_K, Capacity, Tiling
+from dist_gemm.tiles import GPC_SMS, MAX_SHARED_BYTES, TILE_K, Capacity, TileConfig, Tiling
 
 _UNIT_AREA = 128 * 256
 _SECTOR_BYTES = 32
@@ -68,11 +69,14 @@ class Demand(NamedTuple):
     claims_tiles: float
     one_loader: float
     clustered: float
+    cluster_size: float
+    in_order: float
     crowded: float  # the next grid finds no room on the SM to set itself up
     starts_late: float  # it may not even try
     meets: float
     in_halves: float  # the tile is wider than an instruction, and few of its values can wait
     unstaged: float  # each thread stores its own values
+    direct: float  # and that ends the kernel sooner
     whole_waves: float
     steps: float  # of each
     load: float  # the part of the SMs that work in them
@@ -109,6 +113,7 @@ class Rates(NamedTuple):
     shifted_arrival: float = 0.00245  # a line of those into shared memory
     misaligned_alone: float = 0.654  # the part of a line's time paid with a pair of SMs to itself
     misaligned_twice: float = 0.26  # and how much more where an SM has room for two of a cluster
+    misaligned_spreading: float = 0  # `spreading`, for that time
     latency: float = 1.2  # of a load, which the stages share
     l2: float = 0.00112  # a line for every SM at once
     l2_seated: float = 0.00228
@@ -125,11 +130,14 @@ class Rates(NamedTuple):
     launch: float = 1.32
     crowded: float = 0.386
     clustered: float = 0.385
+    cluster_block: float = 0
+    in_order: float = 0
     seated: float = 0.194
     tile: float = 0.206
     stored: float = 0.159  # more, for its area
     in_halves: float = 0.292
     unstaged: float = 0.0725
+    direct: float = 0.2  # saved
     drain: float = 1.85  # storing the last wave
     cluster_part: float = 1.69
     tail: float = 2.11
@@ -140,13 +148,81 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+# For a local product in 16 bits whose rows straddle L2's lines.
+STRADDLING_RATES = Rates(
+    mma=0.618,
+    power=0.0667,
+    step=0.0969,
+    one_loader=0.0248,
+    filling=0.000335,
+    reading=0.000546,
+    fetched=0.00211,
+    merging=0.07,
+    spreading=0.403,
+    gpc=0.00167,
+    unmerged=0.0002,
+    drift=0.085,
+    request=0.000625,
+    a_request=1.19,
+    double_request=0.00116,
+    straddling=0.148,
+    shifted_line=0.00324,
+    shifted_arrival=0.00229,
+    misaligned_alone=0.657,
+    misaligned_twice=0.212,
+    misaligned_spreading=0.34,
+    latency=0.939,
+    l2=0.00115,
+    l2_seated=0.00226,
+    weights=1.39,
+    dram=2.25e-05,
+    room=26.9,
+    lost=1.49,
+    few_readers=0.403,
+    short_runs=2.51,
+    waiting=0.0468,
+    waiting_seated=0.0639,
+    sharpness=11.2,
+    launch=1.62,
+    crowded=0.265,
+    clustered=0.128,
+    cluster_block=0.0203,
+    in_order=0.347,
+    seated=0.266,
+    tile=0.302,
+    stored=0.16,
+    in_halves=0.326,
+    unstaged=0.0743,
+    direct=0.321,
+    drain=1.14,
+    cluster_part=2.03,
+    tail=1.9,
+    copied_part=0.12,
+    copied_area=1.5,
+    loaded_area=3.58,
+    tail_turn=0.456,
+)
 
 
 def microseconds(
     size: Size, tiling: Tiling, capacity: Capacity, staged: bool, claims_tiles: bool
 ) -> float:
     """A process is taken to have as large a share of the memory system as of the SMs."""
-    return predict(demand(size, tiling, capacity, staged, claims_tiles), RATES)
+    need = demand(size, tiling, capacity, staged, claims_tiles)
+    has_own_rates = need.straddling and tiling.config.is_plain and not claims_tiles
+    return predict(need, STRADDLING_RATES if has_own_rates else RATES)
+
+
+def at_a_glance(size: Size, config: TileConfig, capacity: Capacity) -> float:
+    """A much quicker guess for a local product with multicast and straddling rows."""
+    sharers = config.cluster_m * config.cluster_n
+    if not (resident := capacity.clusters[sharers - 1]):
+        return math.inf
+    (rows, cols), cluster = config.tile, config.cluster_tile
+    fetched = (min(cluster[0], size.m) + min(cluster[1], size.n)) / sharers
+    rates = STRADDLING_RATES
+    step = max(rows * cols / _UNIT_AREA * rates.mma, fetched * rates.fetched)
+    return ceil_div(size.tiles(cluster), resident) * (size.k_steps * step + rates.tile)
 
 
 def demand(
@@ -210,11 +286,14 @@ def demand(
         claims_tiles=claims_tiles,
         one_loader=claims_tiles or not config.has_two_loaders,
         clustered=tiling.cluster_size > 1,
+        cluster_size=tiling.cluster_size,
+        in_order=tiling.in_order,
         crowded=config.shared_bytes > MAX_SHARED_BYTES // 2,
         starts_late=not tiling.overlap,
         meets=tiling.meets,
         in_halves=in_halves,
         unstaged=not staged,
+        direct=not staged and tiling.ends_sooner_unstaged(tiles),
         whole_waves=whole_waves,
         steps=steps,
         load=tiling.clusters * tiling.cluster_size / sms,
@@ -230,7 +309,8 @@ def demand(
 def predict(need: Demand, rates: Rates) -> float:
     """Arithmetic alone, with no branch, so that the fit can pass it arrays."""
     start = rates.launch + need.crowded * rates.crowded + need.clustered * rates.clustered
-    start = start + need.seated * rates.seated
+    start = start + need.seated * rates.seated + need.cluster_size * rates.cluster_block
+    start = start + need.in_order * rates.in_order
     start = start + need.starts_late * _LATE_START + need.meets * _MEETING
     steps = need.whole_waves * need.steps * _step(need, rates, need.load)
     steps = steps + need.last_steps * _step(need, rates, need.last_load)
@@ -245,7 +325,7 @@ def predict(need: Demand, rates: Rates) -> float:
         + need.tail_turns * rates.tail_turn
     )
     drain = need.stored * rates.drain * (need.last_load + (need.last_steps == 0) * need.load)
-    return start + steps + _waves(need) * each_tile + tail + drain
+    return start + steps + _waves(need) * each_tile + tail + drain - need.direct * rates.direct
 
 
 def _waves(need: Demand) -> float:
@@ -306,6 +386,7 @@ def _misaligned_fetch(need: Demand, rates: Rates, load: float) -> float:
     fetching = need.straddling_lines * rates.straddling_line
     fetching = fetching + need.shifted_lines * rates.shifted_line
     fetching = fetching * (1 + (1 - need.crowded) * need.clustered * rates.misaligned_twice)
+    fetching = fetching * load ** (need.clustered * rates.misaligned_spreading)
     return fetching * (1 + is_alone * (rates.misaligned_alone - 1))
 
 

@@ -125,7 +125,9 @@ def candidates(
     size, matrices = size_of(problem), Matrices.of(problem)
     if writer is not None and problem.has_result:
         matrices = writer._adapt(matrices)
+    may_unstage = writer is None and _may_unstage(problem, matrices)
     for config in configs:
+        tiles = size.tiles(config.cluster_tile)
         chosen = writer or _local_writer(problem, matrices, config)
         fits = _has_registers(problem, config) and _loads(config, matrices)
         if fits and chosen._accepts(problem, matrices, config):
@@ -134,6 +136,8 @@ def candidates(
                 if may_sit:
                     tiling = _seated(problem, size, tiling, capacity)
                 yield KernelPlan(problem, matrices, chosen, tiling)
+                if may_unstage and chosen is _STANDARD and tiling.ends_sooner_unstaged(tiles):
+                    yield KernelPlan(problem, matrices, _FROM_REGISTERS, tiling)
 
 
 def can_be_seated(problem: Problem, writer: OutputWriter, config: TileConfig) -> bool:
@@ -155,6 +159,13 @@ def _local_writer(problem: Problem, matrices: Matrices, config: TileConfig) -> O
     """Staging pays for itself once a thread has more than a few values to store."""
     staged = config.tile_n > 32 and _STANDARD._accepts(problem, matrices, config)
     return _STANDARD if staged else _FROM_REGISTERS
+
+
+def _may_unstage(problem: Problem, matrices: Matrices) -> bool:
+    """Whether a local product's threads would have only whole runs of 16-bit values to store."""
+    is_plain = not (_has_long_epilogue(problem) or problem.is_collective or problem.ragged_k)
+    in_runs = all(each.in_runs for each in (matrices.out, matrices.bias) if each)
+    return is_plain and in_runs and matrices.out.dtype.itemsize == 2 and not problem.experts
 
 
 def _has_registers(problem: Problem, config: TileConfig) -> bool:

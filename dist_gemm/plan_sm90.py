@@ -1,6 +1,7 @@
 """Which of Hopper's tile configurations a problem chooses among."""
 
-from dist_gemm import plan, plan_experts, plan_fp8, tiles
+from dist_gemm import cost, plan, plan_experts, plan_fp8, tiles
+from dist_gemm.matrices import LINE_BYTES, Matrices
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Problem
 from dist_gemm.scales import FP8_DTYPES
@@ -15,6 +16,7 @@ GROUPED = (
     TileConfig(64, 256),
     TileConfig(128, 16, swap_ab=True),
 )
+_SHORTLIST = 32  # of the many shapes of clusters, so that planning stays quick
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -28,7 +30,8 @@ def configs_for(problem: Problem) -> tuple[TileConfig, ...]:
         return plan_fp8.fitting(problem, plan_fp8.GROUPED if problem.experts else plan_fp8.CONFIGS)
     if problem.experts:
         return GROUPED
-    straddles = problem.k % tiles.TILE_K and not (problem.is_collective or problem.ragged_k)
+    is_local = not (problem.is_collective or problem.ragged_k)
+    straddles = is_local and min(Matrices.of(problem).alignments) < LINE_BYTES
     return tiles.CONFIGS + tiles.STRADDLING_CONFIGS if straddles else tiles.CONFIGS
 
 
@@ -43,4 +46,13 @@ def plan_kernel(
         return plan_experts.plan_combine(
             problem, writer, capacity, lambda ragged: plan_kernel(ragged, None, capacity)
         )
-    return plan.plan_kernel(problem, writer, capacity, batch_invariant, configs_for(problem))
+    configs = _shortlist(configs_for(problem), plan.size_of(problem), capacity)
+    return plan.plan_kernel(problem, writer, capacity, batch_invariant, configs)
+
+
+def _shortlist(
+    configs: tuple[TileConfig, ...], size: cost.Size, capacity: Capacity
+) -> tuple[TileConfig, ...]:
+    many = [each for each in configs if each.any_cluster]
+    many.sort(key=lambda each: cost.at_a_glance(size, each, capacity))
+    return (*(each for each in configs if not each.any_cluster), *many[:_SHORTLIST])

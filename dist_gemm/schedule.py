@@ -25,6 +25,7 @@ def schedule(problem: Problem, tiling: Tiling, workspace: Workspace | None) -> S
         "k_steps": size.k_steps,
         "k_steps_per_part": tail.steps,
         "warm_steps": _warm_steps(problem, tiling),
+        "cluster_m": tiling.config.cluster_m,
         "tail": {
             "first": whole_tiles,
             "first_short": whole_tiles + tail.tiles * (tail.parts - 1),

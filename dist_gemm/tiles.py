@@ -1,6 +1,6 @@
 """The tile configurations that kernels are compiled for, and how one covers a product."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 MAX_SHARED_BYTES = 227 * 1024
@@ -50,7 +50,11 @@ class TileConfig:
     max_split: int = 1  # the most blocks that can share one tile's K
     shared_bytes: int = MAX_SHARED_BYTES
     splits_tail: bool = False  # whether it has a second kernel, for tilings with a `Tail`
+    any_cluster: bool = False  # whether its kernel leaves the cluster's shape to the launch
     staging_slots: ClassVar[int] = 1  # as in csrc/writers/staging.cuh
+
+    def __post_init__(self) -> None:
+        assert self.cluster_m.bit_count() == self.cluster_n.bit_count() == 1, "see csrc/tile.cuh"
 
     @property
     def threads(self) -> int:
@@ -162,6 +166,12 @@ class Tiling:
     def blocks(self) -> int:
         return self.seated_on.sms if self.seated_on else self.clusters * self.cluster_size
 
+    def ends_sooner_unstaged(self, tiles: int) -> bool:
+        """A block's only tile has nothing to hide its staging behind. An upright one can leave the
+        registers 16 bytes at a time, which is quicker unless it is of the widest."""
+        is_narrow = not self.config.swap_ab and self.config.tile_n < 256
+        return is_narrow and self.config.is_plain and tiles <= self.clusters and not self.splits_k
+
     def __str__(self) -> str:
         split = f" (here {self.split})" * (self.config.max_split > 1)
         if self.tail:
@@ -219,21 +229,26 @@ CONFIGS = (
     *_swapped(64, (32,), max_split=8),
 )
 
-# Further ones for a local product whose K is no multiple of 64. Its rows straddle L2's lines, so
-# each takes more requests, and it pays to share them among more blocks.
-STRADDLING_CONFIGS = (
-    *_swapped(128, (320,), cluster_m=2),
-    *_swapped(64, (48,), cluster_n=2),
-    *_upright(64, (128,), cluster_m=4),
-    *_swapped(64, (192,), cluster_m=4),
-    *_upright(128, (128,), cluster_n=4),
-    *_swapped(192, (80,), cluster_n=4),
-    *_upright(128, (176,), cluster_m=2, cluster_n=2),
-    *_swapped(128, (176,), cluster_m=2, cluster_n=2),
-    *_swapped(64, (80,), cluster_m=2, cluster_n=2),
-    *_upright(64, (48, 80), cluster_m=2, cluster_n=4),
-    *_swapped(128, (112,), cluster_m=2, cluster_n=4),
-    *_upright(64, (160, 192), cluster_m=4, cluster_n=2),
-    *_swapped(64, (96,), cluster_m=4, cluster_n=2),
+
+def _in_any_cluster(*tiles: TileConfig) -> tuple[TileConfig, ...]:
+    """Each block loads an equal part of an operand: a multiple of 8 lines, and at most 256."""
+    shapes = [(m, size // m) for size in (2, 4, 8) for m in (1, 2, 4, 8) if m <= size]
+    return tuple(
+        replace(tile, cluster_m=m, cluster_n=n, any_cluster=True)
+        for tile in tiles
+        for m, n in shapes
+        if tile.tile_n % (8 * m) == 0 and tile.tile_n <= 256 * m
+    )
+
+
+# Further ones for a local product whose rows straddle L2's lines. Each row then takes more
+# requests, and it pays to share them among more blocks. A tile's clusters all use one kernel.
+STRADDLING_CONFIGS = _in_any_cluster(
+    *_upright(192, (80, 112, 128, 144, 160, 176, 192)),
+    *_swapped(192, (80, 104, 120, 128, 160)),
+    *_upright(128, (96, 112, 128, 144, 160, 176, 208, 224, 288)),
+    *_swapped(128, (112, 144, 160, 176, 208, 256, 288, 320)),
+    *_upright(64, (48, 56, 64, 80, 96, 128, 144, 160)),
+    *_swapped(64, (80, 96, 128)),
 )
 EVERY_CONFIG = CONFIGS + STRADDLING_CONFIGS

@@ -10,7 +10,8 @@ from dist_gemm import cost
 from dist_gemm.catalogue import H100
 from dist_gemm.tiles import CONFIGS, Tiling
 
-Timings = runpy.run_path(str(Path(__file__).parents[1] / "tools/fit_cost.py"))["Timings"]
+TOOL = runpy.run_path(str(Path(__file__).parents[1] / "tools/fit_cost.py"))
+Timings = TOOL["Timings"]
 
 
 @pytest.mark.parametrize("machine", [{"sms": 132}, {"capacity": list(H100)}], ids=lambda m: str(*m))
@@ -20,3 +21,12 @@ def test_a_sweep_is_predicted_as_the_planner_would(machine):
     timings = Timings([machine | {"shapes": [{"shape": shape, "cublas": 200, "tilings": [entry]}]}])
     expected = cost.microseconds(cost.Size(1, *shape), tiling, H100, True, False)
     assert float(timings.predict(cost.RATES).exp()) == pytest.approx(expected)
+
+
+def test_a_fit_moves_towards_the_timings_and_leaves_zeros_alone():
+    entry = {"tiling": asdict(Tiling(CONFIGS[0], 1, 66, 8)), "staged": True, "microseconds": 400.0}
+    row = {"shape": (4096, 4096, 4096), "cublas": 400, "tilings": [entry]}
+    timings = Timings([{"sms": 132, "shapes": [row] * 50}])
+    fitted = TOOL["fit"](timings)
+    assert timings.predict(cost.RATES)[0] < timings.predict(fitted)[0] < timings.time[0]
+    assert cost.RATES.in_order == fitted.in_order == 0

@@ -63,6 +63,16 @@ STANDARD, FROM_REGISTERS = StandardOutputWriter(), RegisterToGMemWriter()
 WIDEST, NARROWEST = CONFIGS[0], CONFIGS[-1]
 
 
+@pytest.mark.parametrize("config", [c for c in EVERY_CONFIG if not c.swap_ab], ids=str)
+def test_an_upright_configuration_is_exact_unstaged(config):
+    check_every_split(config, FROM_REGISTERS)
+
+
+@pytest.mark.parametrize("config", [c for c in STRADDLING_CONFIGS if c.tile == (128, 128)], ids=str)
+def test_transposed_operands_are_multicast_in_any_cluster(config):
+    check_every_split(config, a_layout="column", b_layout="row")
+
+
 @pytest.mark.parametrize("writer", [STANDARD, FROM_REGISTERS], ids=str)
 @pytest.mark.parametrize("config", [WIDEST, NARROWEST], ids=str)
 def test_a_writer_is_exact_with_terms_and_padded_rows(writer, config):

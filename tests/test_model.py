@@ -17,8 +17,8 @@ from tile_cases import many_tiles, rows_of, two_clusters
 
 SIGNAL, BARRIER = ReduceScatterWriter(sync="signal"), ReduceScatterWriter(sync="barrier")
 SWAPPED = [config for config in CONFIGS if config.swap_ab and config.tile_n % 64 == 0][-1]
-# One of each shape of cluster. test_gpu_tiles.py runs all.
-FURTHER_CLUSTERS = {(c.cluster_m, c.cluster_n): c for c in STRADDLING_CONFIGS}.values()
+# One kernel, in each shape of cluster. test_gpu_tiles.py runs all.
+FURTHER_CLUSTERS = [c for c in STRADDLING_CONFIGS if (c.tile, c.swap_ab) == ((64, 64), False)]
 WHOLE_CELLS_ACROSS = [c for c in CONFIGS if c.tile[1] % CELL_COLS == 0 and not c.is_oversized]
 SMALL_CASES = [case for case in CASES if not case.large]
 SMALL_SHAPES = [case for case in SHAPES if not case.large]
@@ -84,18 +84,26 @@ def test_a_local_writer_is_exact_in_each_layout(writer, config, fields, seed):
     job.check(seed)
 
 
-@pytest.mark.parametrize("config", [c for c in CONFIGS if c.cluster_tile != c.tile][:2], ids=str)
+@pytest.mark.parametrize("config", [*CONFIGS[:2], *FURTHER_CLUSTERS[1::3]], ids=str)
 def test_transposed_operands_are_multicast(config, seed):
     job = ModelJob(sms=two_clusters(config))
     job.queue(many_tiles(config, a_layout="column", b_layout="row"), config=config)
     job.check(seed)
 
 
+def test_a_swapped_tile_takes_its_cluster_from_the_launch(seed):
+    for shape in (1, 2), (4, 2):
+        config = TileConfig(64, 96, True, *shape, any_cluster=True)
+        job = ModelJob(sms=two_clusters(config))
+        job.queue(many_tiles(config), config=config)
+        job.check(seed)
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_two_loading_threads_take_turns_across_tiles(steps, seed):
     in_pairs = [each for each in CONFIGS if each.cluster_m * each.cluster_n == 2]
     config = min(in_pairs, key=lambda each: each.tile_m * each.tile_n)
-    assert config.tile_m * config.tile_n <= 64 * 128  # `short_steps` of csrc/tile.cuh
+    assert config.tile_m * config.tile_n < 64 * 128  # `multicasts_often` of csrc/sm90/gemm.cuh
     job = ModelJob(sms=two_clusters(config) // 2)
     job.queue(rows_of(136, n=1288, k=64 * steps), config=config)
     job.check(seed)

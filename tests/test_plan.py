@@ -10,8 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_gemm import plan
-from dist_gemm.catalogue import H100
+from dist_gemm import plan, plan_sm90
+from dist_gemm.catalogue import H100, kernels_of
 from dist_gemm.comm.census import gains_from_a_gpc
 from dist_gemm.comm.link import Link
 from dist_gemm.comm.workspace import Room
@@ -20,8 +20,8 @@ from dist_gemm.jit.arguments import divisor
 from dist_gemm.matrices import ceil_div
 from dist_gemm.problem import Layout, Problem, Scatter
 from dist_gemm.shards import Shards
-from dist_gemm.tiles import Capacity
-from dist_gemm.writers import ReduceScatterWriter, StandardOutputWriter
+from dist_gemm.tiles import EVERY_CONFIG, STRADDLING_CONFIGS, Capacity, TileConfig
+from dist_gemm.writers import ReduceScatterWriter, RegisterToGMemWriter, StandardOutputWriter
 
 BF16 = torch.bfloat16
 repeatably = settings(derandomize=True, deadline=None, database=None)
@@ -169,6 +169,43 @@ def test_few_rows_read_the_weights_once(m, ranks):
 def test_rows_that_start_within_a_sector_are_multicast():
     assert tiling_of(700, 1280, 2560).cluster_size == 1
     assert tiling_of(700, 1280, 2600).cluster_size > 1
+
+
+def test_further_clusters_go_by_where_rows_start_and_not_by_k():
+    def has_any(k, pitch):
+        a, b = Layout((64, k), (pitch, 1), BF16, True), Layout((k, 64), (1, pitch), BF16, True)
+        configs = plan_sm90.configs_for(replace(problem_of(64, 64, k), a=a, b=b))
+        return any(each.any_cluster for each in configs)
+
+    assert has_any(1000, 1000) and has_any(1024, 1032)
+    assert not has_any(1000, 1024)
+
+
+def test_all_shapes_of_a_tiles_clusters_share_one_kernel():
+    configs = [c for c in STRADDLING_CONFIGS if (c.tile, c.swap_ab) == ((128, 128), False)]
+    assert len(configs) == 9
+    assert len(kernels_of(problem_of(512, 512, 520), StandardOutputWriter(), configs)) == 1
+
+
+@pytest.mark.parametrize("shape", [(24, 8192, 1848), (640, 4096, 1712), (12000, 1152, 2152)])
+@pytest.mark.parametrize("sms", [1, 3, 132])
+def test_the_shortlist_of_clusters_keeps_the_quickest(shape, sms):
+    problem, capacity = problem_of(*shape), H100.within(sms)
+    of_all = plan.plan_kernel(problem, None, capacity, configs=EVERY_CONFIG)
+    assert plan_sm90.plan_kernel(problem, None, capacity) == of_all
+
+
+def test_only_a_blocks_one_plain_tile_skips_the_staging():
+    def writer_of(problem, writer=None):
+        return type(plan.plan_kernel(problem, writer, H100, configs=(TileConfig(128, 128),)).writer)
+
+    one_wave = problem_of(1024, 2048, 512)
+    assert writer_of(one_wave) is RegisterToGMemWriter
+    assert writer_of(one_wave, StandardOutputWriter()) is StandardOutputWriter
+    assert writer_of(problem_of(2048, 2048, 512)) is StandardOutputWriter
+    rows, columns = (Layout((1024, 2048), each, BF16, True) for each in [(2048, 1), (1, 1024)])
+    for change in {"residual": rows}, {"out": columns}, {"out_dtype": torch.float32}:
+        assert writer_of(replace(one_wave, **change)) is StandardOutputWriter
 
 
 def test_the_copy_of_a_long_row_starts_on_a_line():

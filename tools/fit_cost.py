@@ -73,21 +73,25 @@ class Timings:
         return float(((choice * self.regret).sum() / choice.sum()).exp())
 
 
-def fit(timings: Timings, only: Collection[str] = cost.Rates._fields) -> cost.Rates:
-    start = torch.tensor(cost.RATES, dtype=torch.float64).log()
+def fit(
+    timings: Timings, only: Collection[str] = cost.Rates._fields, rates: cost.Rates = cost.RATES
+) -> cost.Rates:
+    """Scales each of `rates`, so one that is zero stays so."""
+    start = torch.tensor(rates, dtype=torch.float64)
+    held = _OF_LARGE_SHAPES if rates == cost.RATES else ()
     # For a rate that the sweep says little about.
-    hold = torch.tensor([100 if name in _OF_LARGE_SHAPES else 0.1 for name in cost.Rates._fields])
-    logarithms = start.clone().requires_grad_()
+    hold = torch.tensor([100 if name in held else 0.1 for name in cost.Rates._fields])
+    logarithms = torch.zeros_like(start, requires_grad=True)
     is_free = torch.tensor([name in only for name in cost.Rates._fields])
     logarithms.register_hook(lambda gradient: gradient * is_free)
     optimizer = torch.optim.Adam([logarithms], lr=0.04)
     slowing = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     for _ in range(_STEPS):
         optimizer.zero_grad()
-        (timings.loss(logarithms.exp()) + (hold * (logarithms - start) ** 2).sum()).backward()
+        (timings.loss(start * logarithms.exp()) + (hold * logarithms**2).sum()).backward()
         optimizer.step()
         slowing.step()
-    return cost.Rates(*(float(f"{rate:.3g}") for rate in logarithms.exp().tolist()))
+    return cost.Rates(*(float(f"{rate:.3g}") for rate in (start * logarithms.exp()).tolist()))
 
 
 def _capacity(sweep: dict[str, Any]) -> Capacity:
@@ -111,9 +115,11 @@ if __name__ == "__main__":
     parser, names = argparse.ArgumentParser(description=__doc__.splitlines()[0]), cost.Rates._fields
     parser.add_argument("sweeps", type=Path, nargs="+")
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="RATE")
+    parser.add_argument("--straddling", action="store_true", help="fit STRADDLING_RATES")
     arguments = parser.parse_args()
     measured = Timings([json.loads(path.read_text()) for path in arguments.sweeps])
-    fitted = fit(measured, arguments.only)
+    current = cost.STRADDLING_RATES if arguments.straddling else cost.RATES
+    fitted = fit(measured, arguments.only, current)
     print(fitted)
-    before, after = measured.mean_regret(cost.RATES), measured.mean_regret(fitted)
+    before, after = measured.mean_regret(current), measured.mean_regret(fitted)
     print(f"The choice over the quickest tiling: {before:.4f} now, {after:.4f} with these rates")

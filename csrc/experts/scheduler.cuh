@@ -139,7 +139,7 @@ template <class Config, bool Claims> class GroupedScheduler {
     GroupTile tile{{0, int(message.word[0]), int(message.word[1])}, int(message.word[2]),
                    int(message.word[3])};
     if (tile.end_row == 0) return false;
-    Config::move_to_block(tile);
+    Config::move_to_block(tile, params.cluster_m);
     work = {tile, 0, tile.expert >= 0 ? params.k_steps : 1};
     return true;
   }

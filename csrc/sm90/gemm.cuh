@@ -60,7 +60,8 @@ class Gemm {
   // One thread takes longer to start a short step's multicast, or the loads of the smallest tiles,
   // than the tensor cores take to use them. Larger seated tiles merge more of theirs with one.
   static constexpr bool is_smallest = Config::tile_m + Config::tile_n <= 128 && guesses<Scheduler>;
-  static constexpr bool multicasts_often = Config::short_steps && Config::multicast_blocks > 1;
+  static constexpr bool multicasts_often =
+      Config::multicasts && Config::tile_m * Config::tile_n < 64 * 128;
   static constexpr int loaders = 1 + (Scheduler::is_fixed && (is_smallest || multicasts_often));
   static_assert(!(Scheduler::is_fixed && Writer::needs_sync), "see docs/protocol.md: no deadlock");
 
@@ -96,8 +97,8 @@ class Gemm {
 
     DG_DEVICE void release(int slot) const {
       const int lane = ptx::lane_index();
-      if (lane >= Config::multicast_blocks) return;
-      if constexpr (Config::multicast_blocks > 1) ptx::arrive_at(lane, &barriers.emptied[slot]);
+      if (lane >= Config::multicast_blocks()) return;
+      if constexpr (Config::multicasts) ptx::arrive_at(lane, &barriers.emptied[slot]);
       else ptx::arrive(&barriers.emptied[slot]);
     }
 
@@ -130,7 +131,7 @@ class Gemm {
   }
 
   DG_DEVICE static void init_barriers(Shared& shared) {
-    shared.barriers.init(1, Config::consumer_warps * Config::multicast_blocks);
+    shared.barriers.init(1, Config::consumer_warps * Config::multicast_blocks());
     shared.writer.init();
     shared.rest.split.init();
     shared.rest.tail.init();

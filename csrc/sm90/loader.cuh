@@ -62,7 +62,7 @@ template <class Config, class Source, class Scheduler, int Stages, int Loaders> 
       load(feed.open(work.tile), work);
     }
     scheduler.finish_loading();
-    if constexpr (Config::multicast_blocks > 1) ring.wait_all_emptied(ahead, Loaders);
+    if constexpr (Config::multicasts) ring.wait_all_emptied(ahead, Loaders);
   }
 
   template <class Loads> DG_DEVICE void load(const Loads& loads, const WorkOf<Config>& work) {

@@ -81,6 +81,8 @@ class Parts:
             "m_k_major": bool(m.tma_strides),
             "n_k_major": bool(n.tma_strides),
         }
+        if config.any_cluster:
+            fields |= {"cluster_m": 0, "cluster_n": 0}
         constants = "".join(f"  static constexpr auto {k} = {cpp(v)};\n" for k, v in fields.items())
         inputs = f"  using Input = {cpp(m.dtype)};\n  using InputN = {cpp(n.dtype)};\n"
         return Parts(
@@ -140,7 +142,7 @@ def _operand_maps(
     k_major = factor.tma_strides is not None
     lines = factor if k_major else factor.transposed
     box_lines = (tile if k_major else TILE_K) // parts
-    assert lines.tma_strides
+    assert lines.tma_strides and box_lines % 8 == 0  # whole periods of the swizzle
     line = 128 // factor.dtype.itemsize
     box = line, box_lines, 1
     whole = TensorMap(Pointer(name), lines.dtype, lines.shape[::-1], lines.tma_strides, box)
@@ -153,4 +155,5 @@ def _operand_maps(
         "last": whole if extent == _NO_EDGE else last,
         "extent": extent,
         "eviction": eviction,
+        "parts": parts,
     }

@@ -69,7 +69,7 @@ class Target(NamedTuple):
         combines = problem.experts and not problem.is_ragged
         if self.every_tile and not combines:
             plans = self.chip.candidates(problem, writer, _SMS_TO_SPARE)
-            distinct = {(each.tiling.config, bool(each.tiling.tail)): each for each in plans}
+            distinct = {(p.tiling.config, bool(p.tiling.tail), type(p.writer)): p for p in plans}
             yield from distinct.values()
             return
         # A combine's tile depends on whether its tiles fill the chip.
