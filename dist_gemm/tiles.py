@@ -244,11 +244,11 @@ def _in_any_cluster(*tiles: TileConfig) -> tuple[TileConfig, ...]:
 # Further ones for a local product whose rows straddle L2's lines. Each row then takes more
 # requests, and it pays to share them among more blocks. A tile's clusters all use one kernel.
 STRADDLING_CONFIGS = _in_any_cluster(
-    *_upright(192, (80, 112, 128, 144, 160, 176, 192)),
-    *_swapped(192, (80, 104, 120, 128, 160)),
+    *_upright(192, (80, 112, 128, 144, 160, 176, 192, 208, 224)),
+    *_swapped(192, (72, 88, 104, 112, 120, 160, 208, 224)),
     *_upright(128, (96, 112, 128, 144, 160, 176, 208, 224, 288)),
-    *_swapped(128, (112, 144, 160, 176, 208, 256, 288, 320)),
-    *_upright(64, (48, 56, 64, 80, 96, 128, 144, 160)),
-    *_swapped(64, (80, 96, 128)),
+    *_swapped(128, (88, 112, 136, 144, 160, 176, 208, 256, 288, 320)),
+    *_upright(64, (48, 56, 64, 80, 96, 112, 128, 144, 160)),
+    *_swapped(64, (80, 96, 128, 144, 160)),
 )
 EVERY_CONFIG = CONFIGS + STRADDLING_CONFIGS

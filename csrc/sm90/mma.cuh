@@ -24,8 +24,8 @@ template <class Config, class Stage> class Multiplier {
       if constexpr (Config::tile_n <= widest) {
         start<0, Config::tile_n>(fragment, offset, k, add);
       } else {
-        start<0, widest / 2>(fragment, offset, k, add);
-        start<widest / 2, Config::tile_n>(fragment, offset, k, add);
+        start<0, 128>(fragment, offset, k, add);
+        start<128, Config::tile_n>(fragment, offset, k, add);
       }
       if (k == 0) begun();
     }
@@ -47,7 +47,8 @@ template <class Config, class Stage> class Multiplier {
 
  private:
   static constexpr int unit = 16;  // descriptors count bytes in these
-  static constexpr int widest = 256;  // n of one instruction
+  // n of one instruction. ptxas fits it into the registers that a thread starts with.
+  static constexpr int widest = Config::tile_m > 128 ? 192 : 256;
 
   template <int FirstN, int EndN>
   DG_DEVICE void start(Fragment<Config>& fragment, u32 offset, int k, bool add) const {
