@@ -48,6 +48,8 @@ class Demand(NamedTuple):
     operand_lines: float  # and read from it
     a_lines: float  # the lines of each factor that it fetches at each step
     b_lines: float
+    overhang: float  # those are means, and the tiles reach this much past the product's edges
+    shares_both: float  # by multicast
     a_neighbours: float  # the other clusters nearby that fetch the same lines, unless by multicast
     b_neighbours: float
     seated: float
@@ -114,6 +116,9 @@ class Rates(NamedTuple):
     misaligned_alone: float = 0.654  # the part of a line's time paid with a pair of SMs to itself
     misaligned_twice: float = 0.26  # and how much more where an SM has room for two of a cluster
     misaligned_spreading: float = 0  # `spreading`, for that time
+    slow_paths: float = 0  # the power of `slow_memory` by which fetches are slower too
+    overhang: float = 0  # how much more the fullest tile's cost
+    shares_both: float = 0  # and those of a cluster that multicasts both factors
     latency: float = 1.2  # of a load, which the stages share
     l2: float = 0.00112  # a line for every SM at once
     l2_seated: float = 0.00228
@@ -131,6 +136,7 @@ class Rates(NamedTuple):
     crowded: float = 0.386
     clustered: float = 0.385
     cluster_block: float = 0
+    busy: float = 0  # with all SMs at work
     in_order: float = 0
     seated: float = 0.194
     tile: float = 0.206
@@ -150,58 +156,61 @@ class Rates(NamedTuple):
 RATES = Rates()
 # For a local product in 16 bits whose rows straddle L2's lines.
 STRADDLING_RATES = Rates(
-    mma=0.64,
-    power=0.0436,
-    step=0.0968,
-    one_loader=0.0256,
-    filling=0.000214,
-    reading=0.000651,
-    fetched=0.00215,
-    merging=0.0606,
-    spreading=0.479,
-    gpc=0.00217,
-    unmerged=0.000264,
-    drift=0.0967,
-    request=0.000858,
-    a_request=0.808,
-    double_request=0.00107,
-    straddling=0.16,
-    straddling_line=0.0012,
-    shifted_line=0.00332,
-    shifted_arrival=0.0023,
-    misaligned_alone=0.616,
-    misaligned_twice=0.18,
-    misaligned_spreading=0.382,
-    latency=1.36,
-    l2=0.00121,
-    l2_seated=0.00226,
-    weights=1.33,
-    dram=2.21e-05,
-    room=25.6,
-    lost=1.46,
-    few_readers=0.323,
-    short_runs=3.02,
-    waiting=0.0475,
-    waiting_seated=0.0623,
-    sharpness=13.7,
-    launch=1.33,
-    crowded=0.271,
-    clustered=0.0633,
-    cluster_block=0.0243,
-    in_order=0.409,
-    seated=0.306,
-    tile=0.557,
-    stored=0.147,
-    in_halves=0.647,
-    unstaged=0.0723,
-    direct=0.337,
-    drain=1.1,
-    cluster_part=2.43,
-    tail=2.47,
-    copied_part=0.0928,
-    copied_area=0.879,
-    loaded_area=3.68,
-    tail_turn=0.478,
+    mma=0.638,
+    power=0.0381,
+    step=0.105,
+    one_loader=0.0302,
+    filling=0.000323,
+    reading=0.000603,
+    fetched=0.00189,
+    merging=0.0316,
+    spreading=0.422,
+    gpc=0.00186,
+    unmerged=0.000302,
+    drift=0.0838,
+    request=0.000913,
+    a_request=0.867,
+    double_request=0.000723,
+    straddling=0.157,
+    straddling_line=0.00126,
+    shifted_line=0.00259,
+    shifted_arrival=0.0024,
+    misaligned_alone=0.647,
+    misaligned_twice=0.182,
+    misaligned_spreading=0.324,
+    slow_paths=0.381,
+    overhang=0.358,
+    shares_both=0.0672,
+    latency=1.51,
+    l2=0.00115,
+    l2_seated=0.00264,
+    weights=1.11,
+    dram=2.2e-05,
+    room=24.1,
+    few_readers=0.526,
+    short_runs=3.11,
+    waiting=0.0382,
+    waiting_seated=0.0629,
+    sharpness=18.5,
+    launch=0.911,
+    crowded=0.33,
+    clustered=0.0447,
+    cluster_block=0.0271,
+    busy=0.465,
+    in_order=0.383,
+    seated=0.344,
+    tile=0.518,
+    stored=0.16,
+    in_halves=0.798,
+    unstaged=0.0741,
+    direct=0.358,
+    drain=1.05,
+    cluster_part=2.46,
+    tail=2.46,
+    copied_part=0.0877,
+    copied_area=0.985,
+    loaded_area=3.75,
+    tail_turn=0.498,
 )
 
 
@@ -266,6 +275,8 @@ def demand(
         operand_lines=config.tile_m * (1 + in_halves + config.tile_n / 64),
         a_lines=a_lines,
         b_lines=b_lines,
+        overhang=2 - size.m / (down * cluster_rows) - size.n / (across * cluster_cols),
+        shares_both=cluster_rows > rows and cluster_cols > cols,
         a_neighbours=(min(nearby / height, across) - 1) * (cluster_cols == cols),
         b_neighbours=(height - 1) * (cluster_rows == rows),
         seated=bool(tiling.seated_on),
@@ -311,7 +322,7 @@ def predict(need: Demand, rates: Rates) -> float:
     """Arithmetic alone, with no branch, so that the fit can pass it arrays."""
     start = rates.launch + need.crowded * rates.crowded + need.clustered * rates.clustered
     start = start + need.seated * rates.seated + need.cluster_size * rates.cluster_block
-    start = start + need.in_order * rates.in_order
+    start = start + need.in_order * rates.in_order + need.load * rates.busy
     start = start + need.starts_late * _LATE_START + need.meets * _MEETING
     steps = need.whole_waves * need.steps * _step(need, rates, need.load)
     steps = steps + need.last_steps * _step(need, rates, need.last_load)
@@ -343,17 +354,19 @@ def _step(need: Demand, rates: Rates, load: float) -> float:
     fetching = seated * _seated_fetch(need, rates) + loose * _loose_fetch(need, rates, load)
     waiting = seated * rates.waiting_seated + loose * need.rereads * rates.waiting
     l2 = seated * rates.l2_seated + loose * rates.l2
+    fullest = 1 + need.overhang * rates.overhang
+    path = fullest * need.slow_memory**rates.slow_paths * (1 + need.shares_both * rates.shares_both)
     limits = (
         need.area * rates.mma * (1 + load * rates.power) + heat,
         rates.step + need.one_loader * rates.one_loader + need.claims_tiles * _CLAIMING_STEP,
         need.stage_lines * rates.filling + need.operand_lines * rates.reading,
-        fetching * straddling + waiting * memory,
-        _requests(need, rates),
-        _misaligned_fetch(need, rates, load),
+        fetching * straddling * path + waiting * memory,
+        _requests(need, rates) * path,
+        _misaligned_fetch(need, rates, load) * path,
         need.shifted_arrivals * rates.shifted_arrival,
         rates.latency / need.stages,
         traffic * need.stored * rates.writes / need.steps,
-        traffic * (need.a_served + need.b_served * rates.weights) * straddling * l2,
+        traffic * (need.a_served + need.b_served * rates.weights) * straddling * l2 * fullest,
         memory,
     )
     return sum(limit**rates.sharpness for limit in limits) ** (1 / rates.sharpness)

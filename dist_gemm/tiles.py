@@ -245,10 +245,10 @@ def _in_any_cluster(*tiles: TileConfig) -> tuple[TileConfig, ...]:
 # requests, and it pays to share them among more blocks. A tile's clusters all use one kernel.
 STRADDLING_CONFIGS = _in_any_cluster(
     *_upright(192, (80, 112, 128, 144, 160, 176, 192, 208, 224)),
-    *_swapped(192, (72, 88, 104, 112, 120, 160, 208, 224)),
-    *_upright(128, (96, 112, 128, 144, 160, 176, 208, 224, 288)),
-    *_swapped(128, (88, 112, 136, 144, 160, 176, 208, 256, 288, 320)),
-    *_upright(64, (48, 56, 64, 80, 96, 112, 128, 144, 160)),
-    *_swapped(64, (80, 96, 128, 144, 160)),
+    *_swapped(192, (72, 88, 104, 120, 160, 208, 224)),
+    *_upright(128, (56, 80, 96, 112, 128, 144, 160, 176, 208, 224, 288)),
+    *_swapped(128, (72, 88, 96, 112, 136, 144, 160, 176, 208, 224, 256, 288, 320)),
+    *_upright(64, (48, 56, 64, 80, 96, 128, 144, 160)),
+    *_swapped(64, (80, 96, 128, 144, 160, 192)),
 )
 EVERY_CONFIG = CONFIGS + STRADDLING_CONFIGS
