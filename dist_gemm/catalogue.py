@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dist_gemm import outer, plan
-from dist_gemm.backends import chips
+from dist_gemm.backends import chips, pad
 from dist_gemm.backends.gpu import KernelLaunch, Status
 from dist_gemm.comm.workspace import Room, Workspace
 from dist_gemm.custom import Lambda, customise
@@ -68,6 +68,7 @@ def _representatives() -> Iterator[list[KernelSource]]:
         yield kernels_of(_problem(ranks, adds=True, out=out, odd=bool(odd)), signal, extremes[:1])
     yield from _with_lambdas(extremes)
     yield from _other_collectives(extremes)
+    yield [pad.SOURCE]
 
 
 def _short_of_registers() -> list[TileConfig]:

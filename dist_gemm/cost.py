@@ -11,6 +11,7 @@ from dist_gemm import seats
 from dist_gemm.matrices import LINE_BYTES, ceil_div
 from dist_gemm.tiles import GPC_SMS, MAX_SHARED_BYTES, TILE_K, Capacity, TileConfig, Tiling
 
+STEPS_TO_DRIFT = 48
 _UNIT_AREA = 128 * 256
 _SECTOR_BYTES = 32
 _FULL_GPC = 14 / GPC_SMS  # from here on, its blocks' loads often fail to merge
@@ -223,6 +224,17 @@ def microseconds(
     return predict(need, STRADDLING_RATES if has_own_rates else RATES)
 
 
+def ends_sooner_unstaged(size: Size, tiling: Tiling) -> bool:
+    """A block's only tile has nothing to hide its staging behind. An upright one can leave the
+    registers 16 bytes at a time, which is quicker unless it is of the widest."""
+    config = tiling.config
+    is_narrow = config.is_plain and not config.swap_ab and config.tile_n < 256
+    is_only = size.tiles(config.cluster_tile) <= tiling.clusters and not tiling.splits_k
+    # The buffer's room goes to the ring, and in a longer ring seated blocks drift further apart.
+    is_long = size.k_steps >= STEPS_TO_DRIFT and min(size.alignments) == LINE_BYTES
+    return is_narrow and is_only and not (tiling.seated_on and is_long)
+
+
 def at_a_glance(size: Size, config: TileConfig, capacity: Capacity) -> float:
     """A much quicker guess for a local product with multicast and straddling rows."""
     sharers = config.cluster_m * config.cluster_n
@@ -305,7 +317,7 @@ def demand(
         meets=tiling.meets,
         in_halves=in_halves,
         unstaged=not staged,
-        direct=not staged and tiling.ends_sooner_unstaged(tiles),
+        direct=not staged and ends_sooner_unstaged(size, tiling),
         whole_waves=whole_waves,
         steps=steps,
         load=tiling.clusters * tiling.cluster_size / sms,

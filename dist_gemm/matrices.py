@@ -1,6 +1,7 @@
 """A problem's tensors as the kernels see them: batches of matrices, in place or as copies."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,7 +66,10 @@ class Matrix(NamedTuple):
         return self.shape[2] % 8 == 0 and self.tma_strides is not None
 
     def allocate(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        """With the last row's padding too, which kernels may write."""
+        elements = max(map(operator.mul, self.shape, self.strides))
+        memory = torch.empty(elements, dtype=self.dtype, device=device)
+        return memory.as_strided(self.shape, self.strides)
 
 
 @dataclass(frozen=True)
@@ -92,17 +96,15 @@ class Matrices:
         batches = 1 if problem.scatter else problem.batches
         result = (batches, math.prod(shape[:-1]) // batches, shape[-1])
         experts, stored_k = problem.experts, problem.a.shape[-1]
-        a_rows = problem.batches, problem.a.shape[0] if experts else problem.m
         stack = experts.count if experts else problem.batches
-        a = Matrix.of(problem.a, (*a_rows, stored_k))
-        b = Matrix.of(problem.b, (stack, stored_k, problem.n))
+        a, b = factors_of(problem)
         bias = problem.bias
         scales = problem.scales if stored_k else None
         out = _dense(result, problem.out_dtype)
         return Matrices(
             # TMA starts only at multiples of 16 bytes, and an expert's rows start anywhere.
             a=_loadable(a, only_along_k=experts is not None),
-            b=_loadable(b.transposed),
+            b=_loadable(b),
             bias=bias and Matrix.of(bias, (math.prod(bias.shape[:-1]), 1, problem.n)),
             residual=problem.residual and Matrix.of(problem.residual, result),
             out=Matrix.of(problem.out, result) if problem.out else out,
@@ -112,6 +114,15 @@ class Matrices:
             if experts and problem.is_ragged
             else None,
         )
+
+
+def factors_of(problem: Problem) -> tuple[Matrix, Matrix]:
+    """`a` and the transpose of `b`, whether or not TMA can follow them."""
+    experts, stored_k = problem.experts, problem.a.shape[-1]
+    a_rows = problem.batches, problem.a.shape[0] if experts else problem.m
+    stack = experts.count if experts else problem.batches
+    b = Matrix.of(problem.b, (stack, stored_k, problem.n))
+    return Matrix.of(problem.a, (*a_rows, stored_k)), b.transposed
 
 
 def round_up(value: int, multiple: int) -> int:

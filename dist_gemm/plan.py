@@ -20,7 +20,6 @@ _LONG_EPILOGUE = 4.0 / (128 * 256)  # and for each element, while the tensor cor
 FEW_ROWS = 128
 _MOST_PARTS = 8
 _WAVES_IN_STEP = 3
-_STEPS_TO_DRIFT = 48
 _TALLEST_SEATED_BAND = 12
 _L2_FOR_A_BAND = 160 << 10  # for each SM
 _L2_FOR_ACTIVATIONS = 24 << 20
@@ -125,9 +124,9 @@ def candidates(
     size, matrices = size_of(problem), Matrices.of(problem)
     if writer is not None and problem.has_result:
         matrices = writer._adapt(matrices)
+    size = size._replace(alignments=matrices.alignments)
     may_unstage = writer is None and _may_unstage(problem, matrices)
     for config in configs:
-        tiles = size.tiles(config.cluster_tile)
         chosen = writer or _local_writer(problem, matrices, config)
         fits = _has_registers(problem, config) and _loads(config, matrices)
         if fits and chosen._accepts(problem, matrices, config):
@@ -136,7 +135,7 @@ def candidates(
                 if may_sit:
                     tiling = _seated(problem, size, tiling, capacity)
                 yield KernelPlan(problem, matrices, chosen, tiling)
-                if may_unstage and chosen is _STANDARD and tiling.ends_sooner_unstaged(tiles):
+                if may_unstage and chosen is _STANDARD and cost.ends_sooner_unstaged(size, tiling):
                     yield KernelPlan(problem, matrices, _FROM_REGISTERS, tiling)
 
 
@@ -255,7 +254,7 @@ def _seated(problem: Problem, size: cost.Size, tiling: Tiling, capacity: Capacit
     evictions = _evictions(problem, size, tiling.config, count, band)
     # The smallest tiles of a crowded wave stay in step over a long K only if they start together.
     is_crowded = tiles == count >= 0.7 * capacity.sms and min(down, across) > 2
-    is_long = size.k_steps >= _STEPS_TO_DRIFT and size.k % TILE_K == 0
+    is_long = size.k_steps >= cost.STEPS_TO_DRIFT and size.k % TILE_K == 0
     in_order = is_crowded and is_long and tiling.config.has_two_loaders
     seated = Tiling(tiling.config, 1, count, band, evictions, tail=tiling.tail, seated_on=capacity)
     return replace(seated, in_order=in_order)

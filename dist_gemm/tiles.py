@@ -166,12 +166,6 @@ class Tiling:
     def blocks(self) -> int:
         return self.seated_on.sms if self.seated_on else self.clusters * self.cluster_size
 
-    def ends_sooner_unstaged(self, tiles: int) -> bool:
-        """A block's only tile has nothing to hide its staging behind. An upright one can leave the
-        registers 16 bytes at a time, which is quicker unless it is of the widest."""
-        is_narrow = not self.config.swap_ab and self.config.tile_n < 256
-        return is_narrow and self.config.is_plain and tiles <= self.clusters and not self.splits_k
-
     def __str__(self) -> str:
         split = f" (here {self.split})" * (self.config.max_split > 1)
         if self.tail:

@@ -203,6 +203,7 @@ def test_only_a_blocks_one_plain_tile_skips_the_staging():
     assert writer_of(one_wave) is RegisterToGMemWriter
     assert writer_of(one_wave, StandardOutputWriter()) is StandardOutputWriter
     assert writer_of(problem_of(2048, 2048, 512)) is StandardOutputWriter
+    assert writer_of(problem_of(1024, 2048, 8192)) is StandardOutputWriter  # its blocks could drift
     rows, columns = (Layout((1024, 2048), each, BF16, True) for each in [(2048, 1), (1, 1024)])
     for change in {"residual": rows}, {"out": columns}, {"out_dtype": torch.float32}:
         assert writer_of(replace(one_wave, **change)) is StandardOutputWriter

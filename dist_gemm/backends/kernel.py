@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from dist_gemm.backends import chips
+from dist_gemm.backends import chips, pad
 from dist_gemm.backends.gpu import Gpu, KernelLaunch, Status
 from dist_gemm.comm.workspace import Workspace
 from dist_gemm.epilogue.program import ROLES
@@ -45,6 +45,9 @@ class KernelCall:
             bind(step, gpu, names) if isinstance(step, KernelLaunch) else _ignore_values(step)
             for step in chips.steps(plan, status, workspace, timeout)
         ]
+        padding = pad.launch_of(plan)
+        self._pad = padding and bind(padding, gpu, pad.ADDRESSES)
+        self._padded = tuple(pad.factors(plan))
         self._copies = any(matrix and matrix.copied for matrix in vars(plan.matrices).values())
         shape = problem.result_shape if problem.has_result else (0,)
         self._new_result = _allocator(shape, problem.out_dtype, problem.device)
@@ -58,19 +61,21 @@ class KernelCall:
         if self._is_direct and type(operands.alpha) is float:
             self.launch(operands, result, stream)
             return result
-        operands, target = self.stand_ins(operands, result)
+        operands, target = self._stand_ins(operands, result, stream)
         self.launch(operands, target, stream)
         if not self.plan.problem.has_result:
             return None
         return result if target is result else result.copy_(target.reshape(result.shape))
 
-    def stand_ins(self, operands: Operands, result: torch.Tensor) -> tuple[Operands, torch.Tensor]:
+    def _stand_ins(
+        self, operands: Operands, result: torch.Tensor, stream: int
+    ) -> tuple[Operands, torch.Tensor]:
         """The operands and the result, with buffers for those that the kernel cannot reach."""
         matrices, (a, b, alpha, _, residual, *_) = self.plan.matrices, operands
         if matrices.a.copied:
-            a = _copy(a, matrices.a)
+            a = matrices.a.allocate(a.device) if "a" in self._padded else _copy(a, matrices.a)
         if matrices.b.copied:
-            b = _copy(b.mT, matrices.b)
+            b = matrices.b.allocate(b.device) if "b" in self._padded else _copy(b.mT, matrices.b)
         if residual is not None and matrices.residual and matrices.residual.copied:
             residual = _copy(residual, matrices.residual)
         if extras := operands.extras:
@@ -82,6 +87,8 @@ class KernelCall:
         else:
             alpha = float(alpha)
         target = matrices.out.allocate(a.device) if matrices.out.copied else result
+        if self._pad:
+            self._pad(tuple([each.data_ptr() for each in (operands.a, operands.b, a, b)]), stream)
         return operands._replace(a=a, b=b, alpha=alpha, residual=residual, extras=extras), target
 
     def launch(self, operands: Operands, target: torch.Tensor, stream: int) -> None:

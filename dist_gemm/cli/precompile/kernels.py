@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from dist_gemm import catalogue, quantization
-from dist_gemm.backends import chips, claims, quantize, strays
+from dist_gemm.backends import chips, claims, pad, quantize, strays
 from dist_gemm.backends.gpu import Status
 from dist_gemm.cli.precompile.calls import Layer
 from dist_gemm.comm.workspace import Room, Workspace
@@ -64,6 +64,8 @@ class Target(NamedTuple):
         for writer in writers:
             for plan in self._plans(problem, writer):
                 yield from catalogue.kernels_of_plan(plan)
+                if self.every_tile or pad.factors(plan):
+                    yield pad.SOURCE
 
     def _plans(self, problem: Problem, writer: OutputWriter | None) -> Iterator[KernelPlan]:
         combines = problem.experts and not problem.is_ragged
