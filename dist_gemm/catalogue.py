@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dist_gemm import outer, plan
+from dist_gemm import outer, plan, plan_dots
 from dist_gemm.backends import chips, pad
 from dist_gemm.backends.gpu import KernelLaunch, Status
 from dist_gemm.comm.workspace import Room, Workspace
@@ -68,7 +68,15 @@ def _representatives() -> Iterator[list[KernelSource]]:
         yield kernels_of(_problem(ranks, adds=True, out=out, odd=bool(odd)), signal, extremes[:1])
     yield from _with_lambdas(extremes)
     yield from _other_collectives(extremes)
+    yield from _of_unaligned_weights()
+
+
+def _of_unaligned_weights() -> Iterator[list[KernelSource]]:
     yield [pad.SOURCE]
+    for config, dtype in zip(plan_dots.CONFIGS, (torch.bfloat16, torch.float16), strict=True):
+        a, weight = (torch.empty(rows, 68, dtype=dtype) for rows in (config.tile_n, 64))
+        problem = describe(Operands(a, weight.t(), bias=weight[:, 0]), Options())
+        yield kernels_of_plan(chips.HOPPER.plan_kernel(problem, None, H100))
 
 
 def _short_of_registers() -> list[TileConfig]:

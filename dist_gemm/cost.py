@@ -230,9 +230,9 @@ def ends_sooner_unstaged(size: Size, tiling: Tiling) -> bool:
     config = tiling.config
     is_narrow = config.is_plain and not config.swap_ab and config.tile_n < 256
     is_only = size.tiles(config.cluster_tile) <= tiling.clusters and not tiling.splits_k
-    # The buffer's room goes to the ring, and in a longer ring seated blocks drift further apart.
+    # The buffer's room goes to the ring, and in a longer ring small seated tiles drift further.
     is_long = size.k_steps >= STEPS_TO_DRIFT and min(size.alignments) == LINE_BYTES
-    return is_narrow and is_only and not (tiling.seated_on and is_long)
+    return is_narrow and is_only and not (tiling.seated_on and is_long and config.tile_m == 64)
 
 
 def at_a_glance(size: Size, config: TileConfig, capacity: Capacity) -> float:

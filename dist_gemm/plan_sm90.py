@@ -1,6 +1,6 @@
 """Which of Hopper's tile configurations a problem chooses among."""
 
-from dist_gemm import cost, plan, plan_experts, plan_fp8, tiles
+from dist_gemm import cost, plan, plan_dots, plan_experts, plan_fp8, tiles
 from dist_gemm.matrices import LINE_BYTES, Matrices
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Problem
@@ -46,6 +46,8 @@ def plan_kernel(
         return plan_experts.plan_combine(
             problem, writer, capacity, lambda ragged: plan_kernel(ragged, None, capacity)
         )
+    if not (writer or batch_invariant) and (dots := plan_dots.plan_kernel(problem, capacity)):
+        return dots
     configs = _shortlist(configs_for(problem), plan.size_of(problem), capacity)
     return plan.plan_kernel(problem, writer, capacity, batch_invariant, configs)
 

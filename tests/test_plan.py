@@ -197,14 +197,14 @@ def test_the_shortlist_of_clusters_keeps_the_quickest(shape, sms):
 
 def test_only_a_blocks_one_plain_tile_skips_the_staging():
     def writer_of(problem, writer=None):
-        return type(plan.plan_kernel(problem, writer, H100, configs=(TileConfig(128, 128),)).writer)
+        return type(plan.plan_kernel(problem, writer, H100, configs=(TileConfig(64, 128),)).writer)
 
-    one_wave = problem_of(1024, 2048, 512)
+    one_wave = problem_of(512, 2048, 512)
     assert writer_of(one_wave) is RegisterToGMemWriter
     assert writer_of(one_wave, StandardOutputWriter()) is StandardOutputWriter
     assert writer_of(problem_of(2048, 2048, 512)) is StandardOutputWriter
-    assert writer_of(problem_of(1024, 2048, 8192)) is StandardOutputWriter  # its blocks could drift
-    rows, columns = (Layout((1024, 2048), each, BF16, True) for each in [(2048, 1), (1, 1024)])
+    assert writer_of(problem_of(512, 2048, 8192)) is StandardOutputWriter  # its blocks could drift
+    rows, columns = (Layout((512, 2048), each, BF16, True) for each in [(2048, 1), (1, 512)])
     for change in {"residual": rows}, {"out": columns}, {"out_dtype": torch.float32}:
         assert writer_of(replace(one_wave, **change)) is StandardOutputWriter
 

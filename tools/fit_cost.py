@@ -27,6 +27,7 @@ class Timings:
 
     def __init__(self, sweeps: list[dict[str, Any]]) -> None:
         shapes = [(_capacity(sweep), row) for sweep in sweeps for row in sweep["shapes"]]
+        shapes = [each for each in shapes if each[1]["shape"][2] % 8 == 0]  # others need a copy
         entries = [
             (i, *shape, each) for i, shape in enumerate(shapes) for each in shape[1]["tilings"]
         ]

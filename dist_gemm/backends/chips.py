@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from dist_gemm import plan, plan_experts, plan_sm90, plan_sm100
-from dist_gemm.backends import combine, sm90, sm100
+from dist_gemm import plan, plan_dots, plan_experts, plan_sm90, plan_sm100
+from dist_gemm.backends import combine, dots, sm90, sm100
 from dist_gemm.backends.gpu import Status
 from dist_gemm.comm.workspace import Workspace
 from dist_gemm.gather import spoil
@@ -55,6 +55,8 @@ def steps(
     """All that one call puts on the stream, of the chip that its tiles are for."""
     if isinstance(chosen, CombinePlan):
         found = combine.steps(chosen, status, workspace, timeout)
+    elif isinstance(chosen.tiling.config, plan_dots.DotsConfig):
+        found = [dots.launch_of(chosen)]
     else:
         chip = sm100 if _is_blackwells(chosen) else sm90
         found = chip.steps(chosen, status, workspace, timeout)

@@ -64,7 +64,7 @@ class Target(NamedTuple):
         for writer in writers:
             for plan in self._plans(problem, writer):
                 yield from catalogue.kernels_of_plan(plan)
-                if self.every_tile or pad.factors(plan):
+                if pad.factors(plan):
                     yield pad.SOURCE
 
     def _plans(self, problem: Problem, writer: OutputWriter | None) -> Iterator[KernelPlan]:
