@@ -59,7 +59,7 @@ template <class T, int Rows, class Epilogue> struct DotsKernel {
   template <class Word>
   DG_DEVICE static void add_products(const Arguments& arguments, int col, float (&sums)[Rows]) {
     constexpr int count = sizeof(Word) / sizeof(T), step = warp_size * count;
-    constexpr int in_flight = Rows == 1 ? 14 : 4;
+    constexpr int in_flight = smaller(14, 36 / (Rows + 1));  // as many as registers hold
     const auto load = [&](const T* row, int k) {
       return k < arguments.k ? *reinterpret_cast<const Word*>(row + k) : Word(0);
     };

@@ -20,7 +20,7 @@ struct PadKernel {
     int blocks_of_first;
   };
 
-  static constexpr int threads = 256, pieces_of_thread = 4;
+  static constexpr int threads = 256, pieces_of_thread = 2;
 
   DG_DEVICE static void run(const Arguments& arguments) {
     const bool is_second = ptx::block_index() >= arguments.blocks_of_first;

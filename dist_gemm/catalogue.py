@@ -73,7 +73,7 @@ def _representatives() -> Iterator[list[KernelSource]]:
 
 def _of_unaligned_weights() -> Iterator[list[KernelSource]]:
     yield [pad.SOURCE]
-    for config, dtype in zip(plan_dots.CONFIGS, (torch.bfloat16, torch.float16), strict=True):
+    for config, dtype in zip(plan_dots.CONFIGS, (torch.bfloat16, torch.float16) * 2, strict=True):
         a, weight = (torch.empty(rows, 68, dtype=dtype) for rows in (config.tile_n, 64))
         problem = describe(Operands(a, weight.t(), bias=weight[:, 0]), Options())
         yield kernels_of_plan(chips.HOPPER.plan_kernel(problem, None, H100))

@@ -17,7 +17,7 @@ class DotsConfig(TileConfig):
         return "{}x{} dot products".format(*self.tile)
 
 
-CONFIGS = DotsConfig(1, 1, swap_ab=True), DotsConfig(1, 8, swap_ab=True)
+CONFIGS = tuple(DotsConfig(1, rows, swap_ab=True) for rows in (1, 2, 4, 8))
 
 
 def plan_kernel(problem: Problem, capacity: Capacity) -> KernelPlan | None:

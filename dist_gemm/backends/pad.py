@@ -8,7 +8,7 @@ from dist_gemm.plan import KernelPlan
 
 SOURCE = instantiate("dist_gemm_pad", "PadKernel", ["pad.cuh"], argument_bytes=152)
 ADDRESSES = ("a", "b", "a's copy", "b's copy")
-_THREADS, _PIECES_OF_A_BLOCK = 256, 1024
+_THREADS, _PIECES_OF_A_BLOCK = 256, 512
 _MOST_ELEMENTS = 1 << 30
 
 
