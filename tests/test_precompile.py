@@ -129,6 +129,14 @@ def test_a_shape_on_either_full_hopper(asked_for, slow_memory):
     assert not sources - precompiled("--op matmul --shape 2048x3584x8192")
 
 
+def test_any_k_at_any_size(asked_for):
+    with asked_for() as sources:
+        for m, k in itertools.product((1, 2, 3, 8, 9, 300, 2000), (720, 2152, 3420)):
+            dist_gemm.matmul(empty(m, k), empty(1152, k).t())
+    assert {"dist_gemm_dots", "dist_gemm_pad"} < {source.name for source in sources}
+    assert not sources - precompiled("--op matmul")
+
+
 def test_a_models_shapes(asked_for, monkeypatch):
     with asked_for() as sources:
         for m in 8, 2048:

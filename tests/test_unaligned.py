@@ -61,6 +61,10 @@ def test_a_writer_or_batch_invariance_keeps_few_rows_on_the_tensor_cores():
         assert not isinstance(chosen.tiling.config, DotsConfig)
 
 
+def test_a_long_k_with_few_columns_is_shared_out():
+    assert plan_of(Case("long", rows=(8,), n=16, k=50257, b_layout="column")).tiling.splits_k
+
+
 @pytest.mark.parametrize("case", [*PADDED, *DOTS], ids=str)
 def test_a_product_is_exact_on_the_model(case):
     job = ModelJob(sms=2)

@@ -14,7 +14,7 @@ import torch
 
 from dist_gemm import cost
 from dist_gemm.matrices import LINE_BYTES
-from dist_gemm.tiles import Capacity, Tail, TileConfig, Tiling
+from dist_gemm.tiles import TILE_K, Capacity, Tail, TileConfig, Tiling
 
 _ALLOWANCE = 0.05  # how far behind cuBLAS a tiling may be at no further cost
 _STEPS = 400
@@ -25,9 +25,11 @@ _OF_LARGE_SHAPES = "mma", "power", "tile", "stored", "in_halves"
 class Timings:
     """One entry for each tiling of each shape. Times are logarithms."""
 
-    def __init__(self, sweeps: list[dict[str, Any]]) -> None:
+    def __init__(self, sweeps: list[dict[str, Any]], straddling: bool = False) -> None:
         shapes = [(_capacity(sweep), row) for sweep in sweeps for row in sweep["shapes"]]
-        shapes = [each for each in shapes if each[1]["shape"][2] % 8 == 0]  # others need a copy
+        # A K that is no multiple of 8 needs a copy, which is not modelled.
+        rests = range(8, TILE_K, 8) if straddling else (0,)
+        shapes = [each for each in shapes if each[1]["shape"][2] % TILE_K in rests]
         entries = [
             (i, *shape, each) for i, shape in enumerate(shapes) for each in shape[1]["tilings"]
         ]
@@ -118,7 +120,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="RATE")
     parser.add_argument("--straddling", action="store_true", help="fit STRADDLING_RATES")
     arguments = parser.parse_args()
-    measured = Timings([json.loads(path.read_text()) for path in arguments.sweeps])
+    measured = Timings(
+        [json.loads(path.read_text()) for path in arguments.sweeps], arguments.straddling
+    )
     current = cost.STRADDLING_RATES if arguments.straddling else cost.RATES
     fitted = fit(measured, arguments.only, current)
     print(fitted)

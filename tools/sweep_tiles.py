@@ -160,7 +160,9 @@ def _measure(shape: tuple[int, int, int], memory: torch.Tensor, most: int) -> di
     if most > 1:
         others = (each for each in HOPPER.candidates(problem, None, capacity) if each != plans[0])
         plans += sorted(others, key=predicted)[: most - 1]
-    calls = max(2, min(32, round(_GRAPH_MICROSECONDS / predicted(plans[0]))))
+    # The cost model is of the tensor cores, to which batch invariance keeps a product.
+    modelled = HOPPER.plan_kernel(problem, None, capacity, True) if k % 8 else plans[0]
+    calls = max(2, min(32, round(_GRAPH_MICROSECONDS / predicted(modelled))))
     weights = [weights[i % len(weights)] for i in range(calls)]
     expected = a @ weights[0]
 

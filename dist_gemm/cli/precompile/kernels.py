@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dist_gemm import catalogue, quantization
+from dist_gemm import catalogue, plan_dots, quantization
 from dist_gemm.backends import chips, claims, pad, quantize, strays
 from dist_gemm.backends.gpu import Status
 from dist_gemm.cli.precompile.calls import Layer
@@ -64,7 +64,7 @@ class Target(NamedTuple):
         for writer in writers:
             for plan in self._plans(problem, writer):
                 yield from catalogue.kernels_of_plan(plan)
-                if pad.factors(plan):
+                if self.every_tile or pad.factors(plan):
                     yield pad.SOURCE
 
     def _plans(self, problem: Problem, writer: OutputWriter | None) -> Iterator[KernelPlan]:
@@ -73,6 +73,8 @@ class Target(NamedTuple):
             plans = self.chip.candidates(problem, writer, _SMS_TO_SPARE)
             distinct = {(p.tiling.config, bool(p.tiling.tail), type(p.writer)): p for p in plans}
             yield from distinct.values()
+            if self.chip is chips.HOPPER:
+                yield from plan_dots.kinds(problem, _ONE_SM)
             return
         # A combine's tile depends on whether its tiles fill the chip.
         capacities = [_ONE_SM, _SMS_TO_SPARE] if self.every_tile else _FULL_CHIPS[self.chip]
