@@ -62,13 +62,18 @@ template <class Fields> struct Derived : Fields {
 
   // Ranks count along m first. `blocks_m` is the launch's `cluster_m`.
   DG_DEVICE static ClusterPlace place(int blocks_m) {
-    if constexpr (!Fields::any_cluster) blocks_m = Fields::cluster_m;
-    const int blocks = multicast_blocks(), rank = ptx::cluster_rank() & (blocks - 1);
-    const int m = rank & (blocks_m - 1);
+    const int rank = ptx::cluster_rank();
+    int m, n;
+    if constexpr (Fields::any_cluster) {
+      m = rank & (blocks_m - 1), n = rank >> ptx::lowest_bit(blocks_m);
+    } else {
+      blocks_m = Fields::cluster_m;
+      m = rank % blocks_m, n = rank / blocks_m % Fields::cluster_n;
+    }
     const u32 firsts = blocks_m == 1 ? 0xff : blocks_m == 2 ? 0x55 : blocks_m == 4 ? 0x11 : 1;
-    const u16 same_m = (firsts & ((1 << blocks) - 1)) << m;
-    const u16 same_n = ((1 << blocks_m) - 1) << (rank - m);
-    return {m, rank >> ptx::lowest_bit(blocks_m), same_m, same_n};
+    const u16 same_m = (firsts & ((1 << multicast_blocks()) - 1)) << m;
+    const u16 same_n = ((1 << blocks_m) - 1) << n * blocks_m;
+    return {m, n, same_m, same_n};
   }
 
   // From the cluster's first element to this block's.
