@@ -155,7 +155,8 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-# For a local product in 16 bits whose rows straddle L2's lines.
+# For a local product in 16 bits whose rows straddle L2's lines. Only these use the rates that are
+# zero above.
 STRADDLING_RATES = Rates(
     mma=0.638,
     power=0.0381,
