@@ -30,3 +30,11 @@ def test_a_fit_moves_towards_the_timings_and_leaves_zeros_alone():
     fitted = TOOL["fit"](timings)
     assert timings.predict(cost.RATES)[0] < timings.predict(fitted)[0] < timings.time[0]
     assert cost.RATES.in_order == fitted.in_order == 0
+
+
+@pytest.mark.parametrize(("straddling", "count"), [(None, 3), (True, 2), (False, 1)])
+def test_shapes_are_picked_by_where_their_rows_start(straddling, count):
+    entry = {"tiling": asdict(Tiling(CONFIGS[0], 1, 66, 8)), "staged": True, "microseconds": 190.0}
+    lengths = 4096, 4104, 4128, 4100
+    rows = [{"shape": (4096, 4096, k), "cublas": 200, "tilings": [entry]} for k in lengths]
+    assert len(Timings([{"sms": 132, "shapes": rows}], straddling).time) == count

@@ -25,10 +25,11 @@ _OF_LARGE_SHAPES = "mma", "power", "tile", "stored", "in_halves"
 class Timings:
     """One entry for each tiling of each shape. Times are logarithms."""
 
-    def __init__(self, sweeps: list[dict[str, Any]], straddling: bool = False) -> None:
+    def __init__(self, sweeps: list[dict[str, Any]], straddling: bool | None = None) -> None:
+        """Of the shapes whose rows straddle lines, or of those whose rows do not, or of both."""
         shapes = [(_capacity(sweep), row) for sweep in sweeps for row in sweep["shapes"]]
         # A K that is no multiple of 8 needs a copy, which is not modelled.
-        rests = range(8, TILE_K, 8) if straddling else (0,)
+        rests = {None: range(0, TILE_K, 8), True: range(8, TILE_K, 8), False: range(1)}[straddling]
         shapes = [each for each in shapes if each[1]["shape"][2] % TILE_K in rests]
         entries = [
             (i, *shape, each) for i, shape in enumerate(shapes) for each in shape[1]["tilings"]
@@ -120,9 +121,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="RATE")
     parser.add_argument("--straddling", action="store_true", help="fit STRADDLING_RATES")
     arguments = parser.parse_args()
-    measured = Timings(
-        [json.loads(path.read_text()) for path in arguments.sweeps], arguments.straddling
-    )
+    # Sums over ranks and FP8 take the rates for misaligned rows from RATES, and --only fits those.
+    kind = arguments.straddling or (False if arguments.only is names else None)
+    measured = Timings([json.loads(path.read_text()) for path in arguments.sweeps], kind)
     current = cost.STRADDLING_RATES if arguments.straddling else cost.RATES
     fitted = fit(measured, arguments.only, current)
     print(fitted)
