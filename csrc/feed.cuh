@@ -38,4 +38,17 @@ template <class Source> struct Feed : PlainFeed<Source> {
   using PlainFeed<Source>::PlainFeed;
 };
 
+// What each consumer warp does to a stage that has landed. Only sm90/shifting.cuh does anything.
+template <class Source> struct Unpacker {
+  static constexpr bool has_work = false;
+
+  struct Shared {
+    DG_DEVICE void init() {}
+  };
+
+  DG_DEVICE Unpacker(const typename Source::Params&, typename Source::Stage*, Shared&, Waiter&,
+                     int /* warp */) {}
+  DG_DEVICE void unpack(int /* slot */) const {}
+};
+
 }  // namespace dg

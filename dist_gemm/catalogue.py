@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dist_gemm import outer, plan, plan_dots
+from dist_gemm import outer, plan, plan_dots, plan_shifting
 from dist_gemm.backends import chips, pad
 from dist_gemm.backends.gpu import KernelLaunch, Status
 from dist_gemm.comm.workspace import Room, Workspace
@@ -77,6 +77,11 @@ def _of_unaligned_weights() -> Iterator[list[KernelSource]]:
         a, weight = (torch.empty(rows, 68, dtype=dtype) for rows in (config.tile_n, 64))
         problem = describe(Operands(a, weight.t(), bias=weight[:, 0]), Options())
         yield kernels_of_plan(chips.HOPPER.plan_kernel(problem, None, H100))
+    a, weight = (torch.empty(rows, 900, dtype=torch.bfloat16) for rows in (64, 128))
+    for ranks, writer in (1, None), (2, ReduceScatterWriter()):
+        problem = describe(Operands(a, weight.t(), bias=weight[:, 0]), Options(None, 0), 0, ranks)
+        plans = plan_shifting.candidates(problem, writer, H100)
+        yield [source for each in plans if each.tiling.tail for source in kernels_of_plan(each)]
 
 
 def _short_of_registers() -> list[TileConfig]:

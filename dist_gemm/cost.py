@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dist_gemm import seats
 from dist_gemm.matrices import LINE_BYTES, ceil_div
-from dist_gemm.rates import RATES, STRADDLING_RATES, Rates
+from dist_gemm.rates import RATES, SHIFTING_RATES, STRADDLING_RATES, Rates
 from dist_gemm.tiles import GPC_SMS, MAX_SHARED_BYTES, TILE_K, Capacity, TileConfig, Tiling
 
 STEPS_TO_DRIFT = 48
@@ -97,6 +97,8 @@ def microseconds(
 ) -> float:
     """A process is taken to have as large a share of the memory system as of the SMs."""
     need = demand(size, tiling, capacity, staged, claims_tiles)
+    if tiling.config.shifts:
+        return predict(need, SHIFTING_RATES)
     has_own_rates = need.straddling and tiling.config.is_plain and not claims_tiles
     return predict(need, STRADDLING_RATES if has_own_rates else RATES)
 

@@ -1,7 +1,7 @@
 """Problem -> Plan: the backend, the writer and the tiles. Pure functions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -76,7 +76,11 @@ def plan_kernel(
     """The quickest of `candidates`. The product must not be empty."""
     plans = candidates(problem, writer, capacity, configs)
     allowed = (plan for plan in plans if not (batch_invariant and plan.tiling.splits_k))
-    ranked = sorted(allowed, key=lambda plan: microseconds(plan, capacity))
+    return quickest(allowed, capacity)
+
+
+def quickest(plans: Iterable[KernelPlan], capacity: Capacity) -> KernelPlan:
+    ranked = sorted(plans, key=lambda plan: microseconds(plan, capacity))
     # An all-reduce and its reduce-scatter differ in which tiles may share cells, and must split K
     # alike.
     common = next((plan for plan in ranked if not _shares_cells(plan)), ranked[0])

@@ -1,6 +1,6 @@
 """Which of Hopper's tile configurations a problem chooses among."""
 
-from dist_gemm import cost, plan, plan_dots, plan_experts, plan_fp8, tiles
+from dist_gemm import cost, plan, plan_dots, plan_experts, plan_fp8, plan_shifting, tiles
 from dist_gemm.matrices import LINE_BYTES, Matrices
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Problem
@@ -17,6 +17,7 @@ GROUPED = (
     TileConfig(128, 16, swap_ab=True),
 )
 _SHORTLIST = 32  # of the many shapes of clusters, so that planning stays quick
+_MOST_WEIGHTS_FOR_DOTS = 50e6  # beyond these, shifting is quicker even for one row
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -46,10 +47,20 @@ def plan_kernel(
         return plan_experts.plan_combine(
             problem, writer, capacity, lambda ragged: plan_kernel(ragged, None, capacity)
         )
-    if not (writer or batch_invariant) and (dots := plan_dots.plan_kernel(problem, capacity)):
-        return dots
+    if not batch_invariant and (uncopied := _without_a_copy(problem, writer, capacity)):
+        return uncopied
     configs = _shortlist(configs_for(problem), plan.size_of(problem), capacity)
     return plan.plan_kernel(problem, writer, capacity, batch_invariant, configs)
+
+
+def _without_a_copy(
+    problem: Problem, writer: OutputWriter | None, capacity: Capacity
+) -> KernelPlan | None:
+    """For a few rows times weights that TMA cannot follow."""
+    dots = None if writer else plan_dots.plan_kernel(problem, capacity)
+    if dots and problem.m <= 2 and problem.n * problem.k <= _MOST_WEIGHTS_FOR_DOTS:
+        return dots
+    return plan_shifting.plan_kernel(problem, writer, capacity) or dots
 
 
 def _shortlist(

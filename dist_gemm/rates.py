@@ -67,6 +67,8 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+# For csrc/sm90/shifting.cuh. Not fitted, but set to give each tile's measured time for a step.
+SHIFTING_RATES = Rates(step=0.5, filling=0.0015, reading=0.00085)
 # For a local product in 16 bits whose rows straddle L2's lines. Only these use the rates that are
 # zero above.
 STRADDLING_RATES = Rates(

@@ -52,6 +52,7 @@ class TileConfig:
     splits_tail: bool = False  # whether it has a second kernel, for tilings with a `Tail`
     any_cluster: bool = False  # whether its kernel leaves the cluster's shape to the launch
     staging_slots: ClassVar[int] = 1  # as in csrc/writers/staging.cuh
+    shifts: ClassVar[bool] = False  # whether its source is that of csrc/sm90/shifting.cuh
 
     def __post_init__(self) -> None:
         assert self.cluster_m.bit_count() == self.cluster_n.bit_count() == 1, "see csrc/tile.cuh"
@@ -81,7 +82,7 @@ class TileConfig:
     def can_be_seated(self) -> bool:
         """Whether csrc/sm90/seats.cuh takes it: a block must have an SM to itself."""
         is_single = self.cluster_m * self.cluster_n * self.max_split == 1
-        return is_single and self.shared_bytes == MAX_SHARED_BYTES
+        return is_single and self.shared_bytes == MAX_SHARED_BYTES and not self.shifts
 
     @property
     def has_two_loaders(self) -> bool:

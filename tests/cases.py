@@ -196,12 +196,12 @@ def lay_out(values, layout, device, around=math.nan):
     row, column: dense, with the last or the second last dimension fastest
     padded, column_padded: the same, with a pitch that is a larger multiple of 16 bytes
     offset: dense rows, from an address that is no multiple of 16 bytes
-    odd: an odd pitch
+    odd, column_odd: an odd pitch
     sparse: every second element, so that no stride is 1
     permuted: dense, with the first two dimensions swapped in memory
     """
     order = list(range(values.dim()))  # slowest first
-    if layout in ("column", "column_padded"):
+    if layout in ("column", "column_padded", "column_odd"):
         order[-2:] = reversed(order[-2:])
     elif layout == "permuted":
         order[:2] = reversed(order[:2])
@@ -213,7 +213,7 @@ def lay_out(values, layout, device, around=math.nan):
         step *= max(values.shape[dim], 1)
         if dim == order[-1] and layout.endswith("padded"):
             step = (step + 15) // 8 * 8
-        elif dim == order[-1] and layout == "odd":
+        elif dim == order[-1] and layout.endswith("odd"):
             step += 1 + step % 2
     memory = torch.full((step + 2 * _GUARD,), around, dtype=values.dtype)
     view = (values.shape, strides, _GUARD + 3 * (layout == "offset"))
@@ -284,6 +284,15 @@ SHAPES = [
     Case("few_rows_with_terms", rows=(5,), n=263, k=1032, **_TERMS),
     Case("few_rows_scatter_last", rows=(9,), n=200, k=1032, scatter_dim=-1, **_TERMS),
     Case("few_rows_wide", rows=(16,), n=4096, k=1024, b_layout="column", large=True),
+    Case(
+        "few_rows_unaligned_weights",
+        rows=(40,),
+        n=2056,
+        k=(3501, 3510, 3504, 3516),
+        b_layout="column",
+        large=True,
+        **_TERMS,
+    ),
     Case("tiles", rows=(1300,), n=1100, k=520, large=True),
     Case("tiles_with_terms", rows=(1300,), n=1104, k=520, b_layout="column", large=True, **_TERMS),
     Case("tiles_scatter_last", rows=(700,), n=1304, k=136, scatter_dim=1, large=True),

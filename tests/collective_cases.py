@@ -100,7 +100,8 @@ def _weight(name, **changes):
 _TERMS = {"alpha": 0.5, "bias": BF16, "residual": BF16}
 _ALL_REDUCED = """m10 m1 m0 m514_n257_k72 n1 n0 k0_on_the_second_rank a_1d a_3d batched
     batched_scatter_rows few_rows_m7 few_rows_with_terms out_transposed layouts_differ_by_rank
-    fp32_out_bf16_wire fp32_wire avg residual_is_out tiles_with_terms""".split()
+    fp32_out_bf16_wire fp32_wire avg residual_is_out tiles_with_terms
+    few_rows_unaligned_weights""".split()
 
 ALL_REDUCES = [
     *(all_reduce_of(BY_NAME[name]) for name in _ALL_REDUCED),

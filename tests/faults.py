@@ -12,6 +12,7 @@ from unittest import mock
 
 from cases import BF16, Case
 from collective_cases import AllReduceCase, GatherCase
+from dist_gemm import plan_shifting
 from dist_gemm.comm.workspace import Room
 from dist_gemm.plan_sm100 import PAIR, WIDE_PAIR
 from dist_gemm.tiles import TileConfig
@@ -20,7 +21,7 @@ from model.gather_job import GatherJob
 from model.job import ModelJob
 from scaled_cases import ScaledCase
 from sm100_cases import case_of
-from tile_cases import rows_of, seated_with_tail
+from tile_cases import rows_of, seated_with_tail, shifted
 
 SEEDS = range(3)
 _WIDE = TileConfig(128, 256, cluster_m=2)
@@ -68,6 +69,11 @@ def addends(csrc, seed):
     """Several tiles for each block, whose residuals take turns in one buffer."""
     case = replace(_MANY_TILES, alpha=0.5, bias=BF16, residual=BF16)
     _calls(csrc, seed, 1, case, _WIDE, count=1)
+
+
+def unaligned_weights(csrc, seed):
+    case = Case("", rows=(9,), n=128, k=131, b_layout="column")
+    _calls(csrc, seed, 1, case, shifted(plan_shifting.CONFIGS[0], index=0), count=1)
 
 
 def experts_in_one_cell(csrc, seed):
@@ -248,6 +254,14 @@ FAULTS = [
         "ptx::mma_wait<1>();",
         "ptx::mma_wait<2>();",
         _RACE + "shared memory",
+    ),
+    Fault(
+        "stage_shifted_before_all_have_read_it",
+        "sm90/shifting.cuh",
+        "arrive();\n    drop_lead(word);\n    waiter.wait(meeting, 0);",
+        "drop_lead(word);",
+        _RACE + "shared memory",
+        unaligned_weights,
     ),
     Fault(
         "split_part_overwritten",

@@ -133,6 +133,9 @@ def test_any_k_at_any_size(asked_for):
     with asked_for() as sources:
         for m, k in itertools.product((1, 2, 3, 8, 9, 300, 2000), (720, 2152, 3420)):
             dist_gemm.matmul(empty(m, k), empty(1152, k).t())
+        for m in 9, 100, 180:
+            dist_gemm.matmul(empty(m, 6826), empty(2560, 6826).t())
+    assert any("ShiftingSource" in source.text for source in sources)
     assert {"dist_gemm_dots", "dist_gemm_pad"} < {source.name for source in sources}
     assert not sources - precompiled("--op matmul")
 

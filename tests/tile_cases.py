@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from cases import BF16, Case
-from dist_gemm.tiles import TILE_K
+from dist_gemm import plan_shifting
+from dist_gemm.tiles import TILE_K, Capacity
 
 
 def rows_of(m, name="", **fields):
@@ -34,3 +35,13 @@ def seated_with_tail(plans):
 
 def two_clusters(config):
     return 2 * config.cluster_m * config.cluster_n * config.max_split
+
+
+def shifted(config, writer=None, index=-1):
+    """For `ModelJob.queue` on four SMs. The last plan has K in the most parts."""
+
+    def choose(plans):
+        own = plan_shifting.candidates(plans[0].problem, writer, Capacity.of_sms(4))
+        return [each for each in own if each.tiling.config == config][index]
+
+    return choose

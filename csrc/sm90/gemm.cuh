@@ -72,6 +72,7 @@ class Gemm {
     typename SplitK<Config>::Shared split;
     typename SplitTail<Config>::Shared tail;
     typename Scheduler::Shared scheduler;
+    typename Unpacker<Source>::Shared unpacker;
   };
 
   // The stages get all the shared memory that nothing else needs. The writer's is aligned to 1 KiB,
@@ -94,6 +95,15 @@ class Gemm {
 
   struct ConsumersRing : Ring<stages> {
     RingBarriers<stages>& barriers;
+    const Unpacker<Source> unpacker;
+
+    DG_DEVICE void wait_filled() {
+      Ring<stages>::wait_filled();
+      unpacker.unpack(this->slot);
+    }
+
+    // If so, there is no need to call wait_filled.
+    DG_DEVICE bool is_filled() const { return !unpacker.has_work && Ring<stages>::is_filled(); }
 
     DG_DEVICE void release(int slot) const {
       const int lane = ptx::lane_index();
@@ -136,6 +146,7 @@ class Gemm {
     shared.rest.split.init();
     shared.rest.tail.init();
     shared.rest.scheduler.init();
+    shared.rest.unpacker.init();
     ptx::fence_barrier_init();
   }
 
@@ -196,7 +207,9 @@ class Gemm {
     SplitK<Config> split(shared.rest.split, waiter);
     SplitTail<Config> tail(arguments.schedule.tail, shared.rest.tail, waiter, warp);
     Writer writer(arguments.writer, shared.writer, waiter, warp);
-    ConsumersRing ring{{shared.barriers, waiter}, shared.barriers};
+    ConsumersRing ring{{shared.barriers, waiter},
+                       shared.barriers,
+                       {arguments.source, shared.stage, shared.rest.unpacker, waiter, warp}};
     if constexpr (guesses<Scheduler>) {
       if (!scheduler.confirm()) ring.discard(smaller(scheduler.guessed_steps(), stages));
     }

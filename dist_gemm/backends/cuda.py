@@ -153,6 +153,7 @@ class CudaGpu:
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         dtype, *rest = self._map_arguments(tensor_map)
+        address += tensor_map.offset
         encode, arguments = self._cu.cuTensorMapEncodeTiled, (dtype, 3, address, *rest)
         if (result := encode(*arguments))[0]:
             doing = f"while encoding {tensor_map} at {address:#x}"
@@ -278,7 +279,7 @@ class CudaGpu:
         return config
 
     def _wrap_map_arguments(self, tensor_map: TensorMap) -> tuple[Any, ...]:
-        cu = self._cu
+        cu, swizzles = self._cu, self._cu.CUtensorMapSwizzle
         return (
             self._map_types[tensor_map.dtype],
             [cu.cuuint64_t(extent) for extent in tensor_map.extents],
@@ -286,7 +287,9 @@ class CudaGpu:
             [cu.cuuint32_t(extent) for extent in tensor_map.box],
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzles.CU_TENSOR_MAP_SWIZZLE_128B
+            if tensor_map.swizzled
+            else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from dataclasses import dataclass, replace
 
+from dist_gemm.backends import shifting
 from dist_gemm.backends.gpu import Geometry, KernelLaunch, Status
 from dist_gemm.backends.ragged_k import ragged_k_params
 from dist_gemm.comm.workspace import Workspace
@@ -56,6 +57,10 @@ class Parts:
             writer = WithGather(writer)
         work, headers = schedule(problem, tiling, workspace), ["source.cuh", str(writer.header)]
         scheduler_type = "ClaimingScheduler<Config>" if workspace else "StridingScheduler<Config>"
+        if config.shifts:
+            assert not (problem.gather or problem.ragged_k)
+            source_type = "ShiftingSource<Config>"
+            headers.append("sm90/shifting.cuh")
         if problem.is_ragged:
             work = grouped_schedule(problem, tiling, workspace, status)
             scheduler_type = template("GroupedScheduler", "Config", workspace is not None)
@@ -78,7 +83,7 @@ class Parts:
             "splits_tail": tiling.tail is not None,
             "staging_bytes": config.staging_bytes,
             "grouped": problem.is_ragged,
-            "m_k_major": bool(m.tma_strides),
+            "m_k_major": config.shifts or bool(m.tma_strides),
             "n_k_major": bool(n.tma_strides),
         }
         if config.any_cluster:
@@ -132,7 +137,10 @@ def _source_params(tiling: Tiling, loads: TileConfig, matrices: Matrices) -> Str
     ragged = "a" if matrices.offsets else None
     m_loads = loads.tile_m, loads.cluster_n, tiling.evictions[0], m_name == ragged
     n_loads = loads.tile_n, loads.cluster_m, tiling.evictions[1], n_name == ragged
-    return {"m": _operand_maps(m_name, m, *m_loads), "n": _operand_maps(n_name, n, *n_loads)}
+    n_maps = _operand_maps(n_name, n, *n_loads)
+    if loads.shifts:
+        return shifting.source_params(tiling, m, n_maps)
+    return {"m": _operand_maps(m_name, m, *m_loads), "n": n_maps}
 
 
 def _operand_maps(

@@ -43,13 +43,15 @@ class Captured:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A TMA descriptor with a 128-byte swizzle. Triples run from the contiguous dimension out."""
+    """A TMA descriptor. Triples run from the contiguous dimension out."""
 
     start: Pointer | int
     dtype: torch.dtype
     extents: tuple[int, int, int]
     strides: tuple[int, int]  # in bytes, of the two outer dimensions
     box: tuple[int, int, int]
+    offset: int = 0  # in bytes, from `start`
+    swizzled: bool = True  # over 128 bytes
 
 
 Hole: TypeAlias = Pointer | Number | Captured | TensorMap

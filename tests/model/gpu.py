@@ -28,7 +28,8 @@ class ModelGpu:
         return self.claimed.data_ptr()
 
     def encode(self, spec, address):
-        return tensor_map.encode(address, spec.dtype.itemsize, spec.extents, spec.strides, spec.box)
+        layout = spec.dtype.itemsize, spec.extents, spec.strides, spec.box
+        return tensor_map.encode(address + spec.offset, *layout, 128 * spec.swizzled)
 
     def launcher(self, source, geometry):
         kernel = _load(source.name, source.text, self.csrc)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dist_gemm import catalogue, plan_dots, quantization
+from dist_gemm import catalogue, plan_dots, plan_shifting, quantization
 from dist_gemm.backends import chips, claims, pad, quantize, strays
 from dist_gemm.backends.gpu import Status
 from dist_gemm.cli.precompile.calls import Layer
@@ -71,10 +71,11 @@ class Target(NamedTuple):
         combines = problem.experts and not problem.is_ragged
         if self.every_tile and not combines:
             plans = self.chip.candidates(problem, writer, _SMS_TO_SPARE)
+            if self.chip is chips.HOPPER:
+                shifting = plan_shifting.candidates(problem, writer, _SMS_TO_SPARE)
+                plans = itertools.chain(plans, shifting, plan_dots.kinds(problem, _ONE_SM))
             distinct = {(p.tiling.config, bool(p.tiling.tail), type(p.writer)): p for p in plans}
             yield from distinct.values()
-            if self.chip is chips.HOPPER:
-                yield from plan_dots.kinds(problem, _ONE_SM)
             return
         # A combine's tile depends on whether its tiles fill the chip.
         capacities = [_ONE_SM, _SMS_TO_SPARE] if self.every_tile else _FULL_CHIPS[self.chip]
