@@ -74,7 +74,10 @@ class Demand(NamedTuple):
     one_loader: float
     clustered: float
     cluster_size: float
+    in_fours: float
     in_order: float
+    over_half: float  # of the clusters that fit, so that not all of the next grid can start early
+    takes_all: float  # or none of it
     crowded: float  # the next grid finds no room on the SM to set itself up
     starts_late: float  # it may not even try
     meets: float
@@ -140,6 +143,7 @@ def demand(
         last_clusters = tail.tiles * size.k_steps / tail.steps
         turns = (tail.tiles - 1) // (tiling.clusters - tail.tiles * (tail.parts - 1))
     sharers = config.cluster_m * config.cluster_n
+    resident = capacity.clusters[tiling.cluster_size - 1]
     inside = min(rows, size.m / down), min(cols, size.n / across)
     a_lines, b_lines = size.m / down / sharers, size.n / across / sharers
     nearby = _NEARBY / tiling.cluster_size
@@ -190,7 +194,10 @@ def demand(
         one_loader=claims_tiles or not config.has_two_loaders,
         clustered=tiling.cluster_size > 1,
         cluster_size=tiling.cluster_size,
+        in_fours=sharers == 4,
         in_order=tiling.in_order,
+        over_half=sharers > 1 and 2 * tiling.clusters > resident,
+        takes_all=sharers > 1 and tiling.clusters == resident,
         crowded=config.shared_bytes > MAX_SHARED_BYTES // 2,
         starts_late=not tiling.overlap,
         meets=tiling.meets,
@@ -214,6 +221,8 @@ def predict(need: Demand, rates: Rates) -> float:
     start = rates.launch + need.crowded * rates.crowded + need.clustered * rates.clustered
     start = start + need.seated * rates.seated + need.cluster_size * rates.cluster_block
     start = start + need.in_order * rates.in_order + need.load * rates.busy
+    start = start + need.over_half * rates.over_half + need.takes_all * rates.takes_all
+    start = start + need.seated * (1 - need.one_loader) * rates.second_loader
     start = start + need.starts_late * _LATE_START + need.meets * _MEETING
     steps = need.whole_waves * need.steps * _step(need, rates, need.load)
     steps = steps + need.last_steps * _step(need, rates, need.last_load)
@@ -241,8 +250,11 @@ def _step(need: Demand, rates: Rates, load: float) -> float:
     heat = (need.a_lines + need.b_lines) * _HEAT_OF_A_LINE * load
     traffic = load * need.slow_memory  # L2 has as many slices as memory has channels
     memory = traffic * _from_memory(need, rates) * (1 + rates.few_readers * (1 - load))
+    memory = memory / need.cluster_size**rates.reading_together
+    shared = need.stage_lines * rates.filling + need.operand_lines * rates.reading
     seated, loose = need.seated, 1 - need.seated
     fetching = seated * _seated_fetch(need, rates) + loose * _loose_fetch(need, rates, load)
+    fetching = fetching + need.straddling_lines * load * rates.straddling_fetch
     waiting = seated * rates.waiting_seated + loose * need.rereads * rates.waiting
     l2 = seated * rates.l2_seated + loose * rates.l2
     fullest = 1 + need.overhang * rates.overhang
@@ -250,7 +262,7 @@ def _step(need: Demand, rates: Rates, load: float) -> float:
     limits = (
         need.area * rates.mma * (1 + load * rates.power) + heat,
         rates.step + need.one_loader * rates.one_loader + need.claims_tiles * _CLAIMING_STEP,
-        need.stage_lines * rates.filling + need.operand_lines * rates.reading,
+        shared / (1 + need.in_fours * rates.in_fours),
         fetching * straddling * path + waiting * memory,
         _requests(need, rates) * path,
         _misaligned_fetch(need, rates, load) * path,

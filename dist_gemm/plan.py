@@ -271,9 +271,10 @@ def _may_start_early(problem: Problem, capacity: Capacity) -> bool:
 
 
 def _gains_from_order(tiling: Tiling, capacity: Capacity) -> bool:
-    """A grid of just over half the chip does, which an early start would crowd onto the rest."""
-    load = tiling.blocks / capacity.sms
-    return tiling.config.shared_bytes == MAX_SHARED_BYTES and 0.5 < load <= 0.7
+    """A grid of just over half of what fits does: an early start would crowd it onto the rest."""
+    is_over_half = 2 * tiling.clusters > capacity.clusters[tiling.cluster_size - 1]
+    is_small = tiling.blocks <= 0.7 * capacity.sms
+    return tiling.config.shared_bytes == MAX_SHARED_BYTES and is_over_half and is_small
 
 
 def _may_split_tail(

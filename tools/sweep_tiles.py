@@ -164,7 +164,8 @@ def _measure(shape: tuple[int, int, int], memory: torch.Tensor, most: int) -> di
     modelled = HOPPER.plan_kernel(problem, None, capacity, True) if k % 8 else plans[0]
     calls = max(2, min(32, round(_GRAPH_MICROSECONDS / predicted(modelled))))
     weights = [weights[i % len(weights)] for i in range(calls)]
-    expected = a @ weights[0]
+    # In 16 bits, cuBLAS may round each part of a split K.
+    expected = torch.mm(a, weights[0], out_dtype=torch.float32).to(a.dtype)
 
     def checked(chosen: KernelPlan) -> Callable[[torch.Tensor], object]:
         call = LocalCall(chosen, settings.current())
