@@ -83,6 +83,7 @@ class Demand(NamedTuple):
     meets: float
     in_halves: float  # the tile is wider than an instruction, and few of its values can wait
     unstaged: float  # each thread stores its own values
+    in_pairs: float  # an unstaged tile's last 8 columns leave two values at a time
     direct: float  # and that ends the kernel sooner
     whole_waves: float
     steps: float  # of each
@@ -203,6 +204,7 @@ def demand(
         meets=tiling.meets,
         in_halves=in_halves,
         unstaged=not staged,
+        in_pairs=not (staged or config.swap_ab) and cols % 16 > 0,
         direct=not staged and ends_sooner_unstaged(size, tiling),
         whole_waves=whole_waves,
         steps=steps,
@@ -227,7 +229,7 @@ def predict(need: Demand, rates: Rates) -> float:
     steps = need.whole_waves * need.steps * _step(need, rates, need.load)
     steps = steps + need.last_steps * _step(need, rates, need.last_load)
     each_tile = rates.tile + need.stored * (rates.stored + need.unstaged * rates.unstaged)
-    each_tile = each_tile + need.in_halves * rates.in_halves
+    each_tile = each_tile + need.in_halves * rates.in_halves + need.in_pairs * rates.in_pairs
     each_tile = each_tile + need.cluster_parts * need.area * rates.cluster_part
     each_tile = each_tile + need.claims_tiles * _CLAIMING_TILE
     tail = (
@@ -252,6 +254,7 @@ def _step(need: Demand, rates: Rates, load: float) -> float:
     memory = traffic * _from_memory(need, rates) * (1 + rates.few_readers * (1 - load))
     memory = memory / need.cluster_size**rates.reading_together
     shared = need.stage_lines * rates.filling + need.operand_lines * rates.reading
+    shared = shared + need.shifted_arrivals * rates.shifted_filling
     seated, loose = need.seated, 1 - need.seated
     fetching = seated * _seated_fetch(need, rates) + loose * _loose_fetch(need, rates, load)
     fetching = fetching + need.straddling_lines * load * rates.straddling_fetch
@@ -302,6 +305,7 @@ def _misaligned_fetch(need: Demand, rates: Rates, load: float) -> float:
     is_alone = (1 - need.clustered) * (load <= 0.5)
     fetching = need.straddling_lines * rates.straddling_line
     fetching = fetching + need.shifted_lines * rates.shifted_line
+    fetching = fetching * (1 + (need.cluster_parts > 0) * rates.misaligned_split)
     fetching = fetching * (1 + (1 - need.crowded) * need.clustered * rates.misaligned_twice)
     fetching = fetching * load ** (need.clustered * rates.misaligned_spreading)
     return fetching * (1 + is_alone * (rates.misaligned_alone - 1))

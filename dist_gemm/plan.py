@@ -272,9 +272,10 @@ def _may_start_early(problem: Problem, capacity: Capacity) -> bool:
 
 def _gains_from_order(tiling: Tiling, capacity: Capacity) -> bool:
     """A grid of just over half of what fits does: an early start would crowd it onto the rest."""
-    is_over_half = 2 * tiling.clusters > capacity.clusters[tiling.cluster_size - 1]
-    is_small = tiling.blocks <= 0.7 * capacity.sms
-    return tiling.config.shared_bytes == MAX_SHARED_BYTES and is_over_half and is_small
+    sharers = tiling.config.cluster_m * tiling.config.cluster_n
+    fitting = sharers * capacity.clusters[sharers - 1]
+    is_just_over = fitting / 2 < tiling.blocks <= 0.7 * capacity.sms
+    return tiling.config.shared_bytes == MAX_SHARED_BYTES and is_just_over
 
 
 def _may_split_tail(
