@@ -94,6 +94,7 @@ class Demand(NamedTuple):
     copied_parts: float  # and in global memory, that the copy engine fetches
     loaded_parts: float  # or that it does not
     tail_turns: float  # the further short parts of each spare cluster
+    drifting_steps: float  # in a part, for a local product's clusters, which nothing keeps in step
 
 
 def microseconds(
@@ -215,6 +216,7 @@ def demand(
         copied_parts=copied_parts,
         loaded_parts=tail.parts - 1 - copied_parts if tail else 0,
         tail_turns=turns,
+        drifting_steps=last_steps if tail and sharers > 1 and not claims_tiles else 0,
     )
 
 
@@ -227,7 +229,8 @@ def predict(need: Demand, rates: Rates) -> float:
     start = start + need.seated * (1 - need.one_loader) * rates.second_loader
     start = start + need.starts_late * _LATE_START + need.meets * _MEETING
     steps = need.whole_waves * need.steps * _step(need, rates, need.load)
-    steps = steps + need.last_steps * _step(need, rates, need.last_load)
+    drift = 1 + need.drifting_steps * rates.tail_drift
+    steps = steps + need.last_steps * _step(need, rates, need.last_load) * drift
     each_tile = rates.tile + need.stored * (rates.stored + need.unstaged * rates.unstaged)
     each_tile = each_tile + need.in_halves * rates.in_halves + need.in_pairs * rates.in_pairs
     each_tile = each_tile + need.cluster_parts * need.area * rates.cluster_part

@@ -20,6 +20,8 @@ _LONG_EPILOGUE = 4.0 / (128 * 256)  # and for each element, while the tensor cor
 FEW_ROWS = 128
 _MOST_PARTS = 8
 _WAVES_IN_STEP = 3
+_STEPS_OF_A_CLAIM = 4  # a block with no more would only wait for its seat
+_STEPS_TO_GAIN_FROM_ORDER = 8
 _TALLEST_SEATED_BAND = 12
 _L2_FOR_A_BAND = 160 << 10  # for each SM
 _L2_FOR_ACTIVATIONS = 24 << 20
@@ -209,7 +211,7 @@ def _tilings(
                 meets=meets,
                 holds_gpc=capacity.holds_gpc,
             )
-            whole = replace(whole, in_order=is_local and _gains_from_order(whole, capacity))
+            whole = replace(whole, in_order=is_local and _gains_from_order(whole, size, capacity))
             yield whole
             if _may_split_tail(problem, config, tiles < resident, capacity):
                 yield from _with_tails(whole, tiles, resident, size.k_steps)
@@ -244,6 +246,8 @@ def _seated(problem: Problem, size: cost.Size, tiling: Tiling, capacity: Capacit
     count = tiling.clusters if tiling.tail else ceil_div(tiles, ceil_div(tiles, capacity.sms))
     if min(down, across) == 1 or count <= len(capacity.gpcs):
         return tiling  # any neighbours are as good, or there are none
+    if tiles <= capacity.sms and size.k_steps <= _STEPS_OF_A_CLAIM:
+        return tiling
     shares = seats.shares_of(capacity, count)
     # Each half of L2 copies what its GPCs read, so they should share out the larger factor.
     weight = math.sqrt(size.n / size.m)
@@ -270,12 +274,13 @@ def _may_start_early(problem: Problem, capacity: Capacity) -> bool:
     return not capacity.under_mps or (problem.is_collective and problem.m <= FEW_ROWS)
 
 
-def _gains_from_order(tiling: Tiling, capacity: Capacity) -> bool:
+def _gains_from_order(tiling: Tiling, size: cost.Size, capacity: Capacity) -> bool:
     """A grid of just over half of what fits does: an early start would crowd it onto the rest."""
     sharers = tiling.config.cluster_m * tiling.config.cluster_n
     fitting = sharers * capacity.clusters[sharers - 1]
     is_just_over = fitting / 2 < tiling.blocks <= 0.7 * capacity.sms
-    return tiling.config.shared_bytes == MAX_SHARED_BYTES and is_just_over
+    is_long = size.k_steps > _STEPS_TO_GAIN_FROM_ORDER
+    return tiling.config.shared_bytes == MAX_SHARED_BYTES and is_just_over and is_long
 
 
 def _may_split_tail(

@@ -15,6 +15,11 @@ SMALL = TileConfig(64, 16, swap_ab=True)
 SMALL_WITH_TAIL = replace(SMALL, splits_tail=True)
 
 
+@pytest.fixture(autouse=True)
+def seats_for_any_k(monkeypatch):
+    monkeypatch.setattr("dist_gemm.plan._STEPS_OF_A_CLAIM", 0)
+
+
 def tiles(down, across, **fields):
     return rows_of(16 * down - 3, f"{down} x {across}", n=64 * across - 8, **fields)
 

@@ -65,6 +65,11 @@ def test_seated_bands_are_as_even_as_their_count_allows(down):
     assert -down % tiling.band < -(-down // tiling.band)
 
 
+def test_one_wave_of_a_few_steps_does_not_wait_for_seats():
+    assert not tiling_of(384, 1024, 128).seated_on
+    assert tiling_of(384, 1024, 1024).seated_on
+
+
 def test_only_a_local_product_with_the_whole_chip_is_seated():
     shape, single = (2048, 768, 4096), {"configs": (TileConfig(128, 96), TileConfig(128, 128))}
     tiling = tiling_of(*shape, **single)
