@@ -242,6 +242,7 @@ def predict(need: Demand, rates: Rates) -> float:
         + need.tail_turns * rates.tail_turn
     )
     drain = need.stored * rates.drain * (need.last_load + (need.last_steps == 0) * need.load)
+    drain = drain * (1 + need.shares_both * rates.shares_both_drain)
     return start + steps + _waves(need) * each_tile + tail + drain - need.direct * rates.direct
 
 
@@ -265,6 +266,7 @@ def _step(need: Demand, rates: Rates, load: float) -> float:
     l2 = seated * rates.l2_seated + loose * rates.l2
     fullest = 1 + need.overhang * rates.overhang
     path = fullest * need.slow_memory**rates.slow_paths * (1 + need.shares_both * rates.shares_both)
+    path = path * need.steps ** (seated * rates.long_k)
     limits = (
         need.area * rates.mma * (1 + load * rates.power) + heat,
         rates.step + need.one_loader * rates.one_loader + need.claims_tiles * _CLAIMING_STEP,
@@ -299,6 +301,7 @@ def _seated_fetch(need: Demand, rates: Rates) -> float:
 def _requests(need: Demand, rates: Rates) -> float:
     lines = need.a_lines * rates.a_request + need.b_lines
     wandering = need.gpc_is_full * (1 - need.straddling) * rates.wandering * need.steps
+    wandering = wandering * need.slow_memory**2  # an H100's drift about twice as often
     requests = lines * rates.request + need.straddling_lines * rates.double_request
     return requests * need.gpc_load + lines * wandering
 

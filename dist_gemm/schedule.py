@@ -42,6 +42,9 @@ def _warm_steps(problem: Problem, tiling: Tiling) -> int:
     collective, it has idled for longer."""
     if problem.experts:
         return 0
+    if not problem.is_collective and Matrices.of(problem).b.alignment < LINE_BYTES:
+        # Such rows take twice the requests, which puts seated blocks out of step.
+        return 0 if tiling.seated_on or problem.m > FEW_ROWS else 2
     if problem.m > FEW_ROWS:
         return 2 if tiling.seated_on else 0
     return 8 if problem.is_collective and tiling.config.tile[0] <= 64 else 4

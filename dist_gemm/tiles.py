@@ -194,12 +194,13 @@ CONFIGS = (
     # one SM and for shared GPUs, where there are no clusters.
     *_upright(192, (112, 192)),
     *_swapped(192, (112, 144, 176)),
-    *_upright(128, (96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)),
+    *_upright(128, (96, 112, 128, 160, 176, 192, 208, 224, 240, 256)),
     *_swapped(128, (16, 64, 72, 88, 104, 120, 136, 144, 176, 192, 240)),
     *_upright(64, (48, 56, 72, 80, 96, 112, 144, 160, 192)),
     *_swapped(64, (56, 80, 112, 120, 176, 192)),
     # The same, or with a long K, several blocks to each tile.
     *_swapped(128, (80, 96, 112, 160), splits_tail=True),
+    *_upright(128, (144,), splits_tail=True),
     *_upright(64, (128,), splits_tail=True),
     *_swapped(64, (64, 96), splits_tail=True),
     # Where blocks cannot be seated, or their loads would not merge enough.

@@ -100,7 +100,7 @@ def fit(
 
 def _capacity(sweep: dict[str, Any]) -> Capacity:
     """A sweep may hold only its count of SMs, and is then taken for an H200's."""
-    fields = sweep.get("capacity") or [[sweep["sms"]]]
+    fields = sweep.get("capacity") or Capacity.of_sms(sweep["sms"])
     return Capacity(*(tuple(each) if isinstance(each, list) else each for each in fields))
 
 
