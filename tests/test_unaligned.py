@@ -11,7 +11,7 @@ from dist_gemm.plan_dots import DotsConfig
 from dist_gemm.plan_sm90 import plan_kernel
 from dist_gemm.problem import Operands, Options
 from dist_gemm.validate import describe
-from dist_gemm.writers import StandardOutputWriter
+from dist_gemm.writers import ReduceScatterWriter, StandardOutputWriter
 from job import configured
 from model.job import ModelJob
 
@@ -47,6 +47,15 @@ def plan_of(case, writer=None, capacity=H100, **options):
 @pytest.mark.parametrize("case", PADDED, ids=str)
 def test_one_kernel_copies_contiguous_rows_and_columns(case):
     assert "".join(pad.factors(plan_of(case))) == PADDED[case]
+
+
+@pytest.mark.parametrize(("meets", "copied"), [(False, "ab"), (True, "")])
+def test_it_copies_for_a_sum_over_ranks_too_unless_they_meet_first(meets, copied):
+    call = next(iter(PADDED)).call()
+    problem = describe(Operands(call.a, call.b), Options(), 0, 2)
+    chosen = plan_kernel(problem, ReduceScatterWriter(), H100._replace(meets=meets))
+    assert "".join(pad.factors(chosen)) == copied
+    assert meets or not pad.launch_of(chosen).geometry.overlaps_prior_grid
 
 
 @pytest.mark.parametrize("case", DOTS, ids=str)

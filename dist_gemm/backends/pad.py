@@ -15,7 +15,8 @@ _MOST_ELEMENTS = 1 << 30
 def factors(plan: KernelPlan) -> dict[str, tuple[Matrix, Matrix]]:
     """Those that the kernel copies: the source and the target, each with contiguous rows."""
     problem, found = plan.problem, {}
-    if problem.is_collective or problem.experts or problem.a.dtype.itemsize != 2:
+    # It lets the next grid start early, which would spoil a meeting's placement.
+    if plan.tiling.meets or problem.gather or problem.experts or problem.a.dtype.itemsize != 2:
         return {}
     for name, source in zip("ab", factors_of(problem), strict=True):
         target: Matrix = getattr(plan.matrices, name)
@@ -34,7 +35,9 @@ def launch_of(plan: KernelPlan) -> KernelLaunch | None:
         return None
     blocks = [count for count, _ in jobs]
     arguments: Struct = {"factors": [jobs[0][1], jobs[-1][1]], "blocks_of_first": blocks[0]}
-    geometry = Geometry(sum(blocks), _THREADS, overlaps_prior_grid=plan.tiling.overlap)
+    # On a shared GPU, its idle blocks would take SMs from a peer's last call.
+    overlap = plan.tiling.overlap and not plan.problem.is_collective
+    geometry = Geometry(sum(blocks), _THREADS, overlaps_prior_grid=overlap)
     return KernelLaunch(SOURCE, geometry, arguments)
 
 
