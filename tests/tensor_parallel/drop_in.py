@@ -23,6 +23,7 @@ def calls(job):
     cols, one = torch.full((1, 64), 2.0, device=job.device), torch.ones(1, device=job.device)
     bias, product = signs(job, "bias", 64), a.double() @ b.double()
     a_part, b_part = own(job, a, 2).contiguous(), own(job, b).t().contiguous().t()
+    reduction, divisor = ("avg", size) if size.bit_count() == 1 else ("sum", 1)  # exact in bf16
     for dim in 0, 1:
         shard, own_rows = own(job, a, dim).contiguous(), own(job, rows, dim).contiguous()
         yield (
@@ -34,11 +35,11 @@ def calls(job):
         for flat in False, True:
             x, scale = (each.flatten(0, 1) if flat else each for each in (a_part.to(FP8), rows))
             where = dim, 0 if flat else dim, name, list(product.shape)
-            arguments = x, b_part.to(FP8), scale, cols, "avg", *where, None, None, BF16, False
+            arguments = x, b_part.to(FP8), scale, cols, reduction, *where, None, None, BF16, False
             yield (
                 "fused_scaled_matmul_reduce_scatter",
                 arguments,
-                own(job, product * rows * 2 / size, dim),
+                own(job, product * rows * 2 / divisor, dim),
             )
         for a_scale, b_scale, factor in (
             (2 * one, one, 2),
