@@ -121,7 +121,7 @@ def ends_sooner_unstaged(size: Size, tiling: Tiling) -> bool:
 
 def at_a_glance(size: Size, config: TileConfig, capacity: Capacity) -> float:
     """A much quicker guess for a local product with multicast and straddling rows."""
-    sharers = config.cluster_m * config.cluster_n
+    sharers = config.sharers
     if not (resident := capacity.clusters[sharers - 1]):
         return math.inf
     (rows, cols), cluster = config.tile, config.cluster_tile
@@ -144,7 +144,7 @@ def demand(
         whole_waves, last_steps = (tiles - tail.tiles) // tiling.clusters, tail.steps
         last_clusters = tail.tiles * size.k_steps / tail.steps
         turns = (tail.tiles - 1) // (tiling.clusters - tail.tiles * (tail.parts - 1))
-    sharers = config.cluster_m * config.cluster_n
+    sharers = config.sharers
     resident = capacity.clusters[tiling.cluster_size - 1]
     inside = min(rows, size.m / down), min(cols, size.n / across)
     a_lines, b_lines = size.m / down / sharers, size.n / across / sharers

@@ -191,7 +191,7 @@ def _tilings(
     tiles = size.tiles(config.cluster_tile)
     is_local = not (problem.is_collective or capacity.under_mps)
     for split in range(1, config.max_split + 1):
-        cluster_size = config.cluster_m * config.cluster_n * split
+        cluster_size = config.sharers * split
         resident = capacity.clusters[cluster_size - 1]
         every_block_has_steps = (split - 1) * ceil_div(size.k_steps, split) < size.k_steps
         if resident and every_block_has_steps:
@@ -227,7 +227,7 @@ def _evictions(
     read_once = (one_wave or rows >= size.m) and can_stay
     # Claimed tiles start in order, so those that share weights read them at nearly one time.
     in_step = problem.scatter is not None and not problem.walks_columns and rows < size.m
-    band_fits = 2 * rows * size.k <= _L2_FOR_A_BAND * clusters * config.cluster_m * config.cluster_n
+    band_fits = 2 * rows * size.k <= _L2_FOR_A_BAND * clusters * config.sharers
     weights = int(read_once or (in_step and band_fits))
     return (weights, 0) if config.swap_ab else (0, weights)
 
@@ -276,7 +276,7 @@ def _may_start_early(problem: Problem, capacity: Capacity) -> bool:
 
 def _gains_from_order(tiling: Tiling, size: cost.Size, capacity: Capacity) -> bool:
     """A grid of just over half of what fits does: an early start would crowd it onto the rest."""
-    sharers = tiling.config.cluster_m * tiling.config.cluster_n
+    sharers = tiling.config.sharers
     fitting = sharers * capacity.clusters[sharers - 1]
     is_just_over = fitting / 2 < tiling.blocks <= 0.7 * capacity.sms
     is_long = size.k_steps > _STEPS_TO_GAIN_FROM_ORDER

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dist_gemm import plan
-from dist_gemm.matrices import Matrices, factors_of
+from dist_gemm.matrices import Matrices, Matrix, factors_of
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Problem
 from dist_gemm.tiles import Capacity, TileConfig
@@ -44,16 +44,16 @@ def candidates(
     problem: Problem, writer: OutputWriter | None, capacity: Capacity
 ) -> Iterator[KernelPlan]:
     """Whether or not they pay."""
-    for each in plan.candidates(problem, writer, capacity, _configs_for(problem)):
-        yield replace(each, matrices=replace(each.matrices, b=factors_of(problem)[1]))
+    _, weights = factors_of(problem)
+    for each in plan.candidates(problem, writer, capacity, _configs_for(problem, weights)):
+        yield replace(each, matrices=replace(each.matrices, b=weights))
 
 
-def _configs_for(problem: Problem) -> tuple[TileConfig, ...]:
+def _configs_for(problem: Problem, weights: Matrix) -> tuple[TileConfig, ...]:
     """None if anything but their pitch keeps TMA from following the weights' rows."""
     is_dense = not (problem.experts or problem.ragged_k or problem.gather)
     if not (is_dense and problem.a.dtype.itemsize == 2 and problem.batches == 1):
         return ()
-    _, weights = factors_of(problem)
     _, pitch, step = weights.strides
     has_rows = weights.aligned and step == 1 and 0 < problem.k <= pitch < 1 << 36
     if weights.copied or not has_rows:

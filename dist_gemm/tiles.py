@@ -62,6 +62,11 @@ class TileConfig:
         return 128 + 2 * self.tile_m
 
     @property
+    def sharers(self) -> int:
+        """The blocks of a cluster that share their loads by multicast."""
+        return self.cluster_m * self.cluster_n
+
+    @property
     def staging_bytes(self) -> int:
         """The most that a writer's buffer takes. It shrinks by up to half to keep four stages, and
         grows to hold a whole tile of 16 bits where that costs no stage."""
@@ -81,14 +86,14 @@ class TileConfig:
     @property
     def can_be_seated(self) -> bool:
         """Whether csrc/sm90/seats.cuh takes it: a block must have an SM to itself."""
-        is_single = self.cluster_m * self.cluster_n * self.max_split == 1
+        is_single = self.sharers * self.max_split == 1
         return is_single and self.shared_bytes == MAX_SHARED_BYTES and not self.shifts
 
     @property
     def has_two_loaders(self) -> bool:
         """In a local product, as in csrc/sm90/gemm.cuh, for tiles small enough that it matters."""
         is_smallest = self.can_be_seated and self.tile_m + self.tile_n <= 128
-        return is_smallest or self.cluster_m * self.cluster_n > 1
+        return is_smallest or self.sharers > 1
 
     @property
     def is_oversized(self) -> bool:
@@ -113,7 +118,7 @@ class TileConfig:
 
     def __str__(self) -> str:
         text = "{}x{}".format(*self.tile) + " swapped" * self.swap_ab
-        if self.cluster_m * self.cluster_n > 1:
+        if self.sharers > 1:
             text += " in {}x{} clusters".format(*self._in_product(self.cluster_m, self.cluster_n))
         return text + f", K in up to {self.max_split}" * (self.max_split > 1)
 
@@ -161,7 +166,7 @@ class Tiling:
 
     @property
     def cluster_size(self) -> int:
-        return self.config.cluster_m * self.config.cluster_n * self.split
+        return self.config.sharers * self.split
 
     @property
     def blocks(self) -> int:

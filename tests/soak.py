@@ -62,7 +62,7 @@ def few_tiles():
     """The smallest of each kind: all of them would take minutes to compile."""
     kinds = {}
     for config in sorted(tiles.CONFIGS, key=lambda each: each.tile_m * each.tile_n):
-        blocks = config.cluster_m * config.cluster_n * config.max_split
+        blocks = config.sharers * config.max_split
         if blocks <= 2 and config.tile[1] % 64 == 0 and not config.splits_tail:
             kinds.setdefault((config.swap_ab, blocks, config.max_split), config)
     return tuple(kinds.values())

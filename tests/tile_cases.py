@@ -34,7 +34,7 @@ def seated_with_tail(plans):
 
 
 def two_clusters(config):
-    return 2 * config.cluster_m * config.cluster_n * config.max_split
+    return 2 * config.sharers * config.max_split
 
 
 def shifted(config, writer=None, index=-1):
