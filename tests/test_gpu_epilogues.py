@@ -13,12 +13,10 @@ from cases import assert_exact
 from dist_gemm.backends import cuda
 from dist_gemm.writers import RegisterToGMemWriter, StandardOutputWriter
 from job import configured
+from marks import needs_hopper
 from test_writers import check_all_to_all
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
-)
+pytestmark = needs_hopper
 
 WRITERS = {
     "registers": StandardOutputWriter(),

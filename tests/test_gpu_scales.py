@@ -11,14 +11,12 @@ from dist_gemm.backends.calls import LocalCall
 from dist_gemm.backends.chips import HOPPER
 from dist_gemm.plan_fp8 import Fp8Config
 from job import configured
+from marks import needs_hopper
 from scaled_cases import many_tiles
 from test_compile_scales import problem_of
 from tile_cases import two_clusters
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
-)
+pytestmark = needs_hopper
 
 
 def check_every_split(config, case):

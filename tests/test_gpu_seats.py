@@ -16,11 +16,9 @@ from dist_gemm.jit.arguments import Wide
 from dist_gemm.jit.source import KernelSource
 from dist_gemm.tiles import MAX_SHARED_BYTES
 from job import configured
+from marks import needs_hopper
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
-)
+pytestmark = needs_hopper
 
 CALLS = 200
 SHAPES = (2048, 768, 512), (1024, 1280, 1024), (512, 1024, 1024)

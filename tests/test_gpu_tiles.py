@@ -9,7 +9,6 @@ API errors are left out because cuda-python probes the driver for functions that
 """
 
 import pytest
-import torch
 
 from cases import BF16, FP16, FP32
 from dist_gemm import plan, settings
@@ -19,12 +18,10 @@ from dist_gemm.problem import Operands, Options
 from dist_gemm.tiles import CONFIGS, EVERY_CONFIG, STRADDLING_CONFIGS
 from dist_gemm.validate import describe
 from dist_gemm.writers import RegisterToGMemWriter, StandardOutputWriter
+from marks import needs_hopper
 from tile_cases import long_tiles, many_tiles, two_clusters
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
-)
+pytestmark = needs_hopper
 
 
 def check_every_split(config, writer=None, tiles=many_tiles, **fields):

@@ -17,6 +17,7 @@ from dist_gemm.problem import Operands, Options
 from dist_gemm.tiles import Capacity
 from dist_gemm.validate import describe
 from dist_gemm.writers import ReduceScatterWriter, StandardOutputWriter
+from marks import needs_hopper
 from model.job import ModelJob, on_model
 from tile_cases import shifted
 
@@ -40,10 +41,6 @@ CASES = [
     (Case("less than a lead", rows=(2,), n=8, k=3, b_layout="column_odd"), NARROW),
     (Case("whole steps", rows=(1,), n=128, k=128, b_layout="column_odd", dtype=FP16), NARROW),
 ]
-ON_GPU = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
-)
 
 
 def weights(n, k, dtype=BF16):
@@ -125,7 +122,7 @@ def test_the_shared_case_is_shifted_on_all_ranks_but_one():
     assert [each.tiling.config.shifts for each in plans] == [True, True, False, True]
 
 
-@ON_GPU
+@needs_hopper
 @pytest.mark.parametrize(("case", "config"), CASES, ids=[case.name for case, _ in CASES])
 def test_a_product_is_exact_on_the_gpu(case, config):
     call = case.call(device="cuda:0")
@@ -137,7 +134,7 @@ def test_a_product_is_exact_on_the_gpu(case, config):
         call.check(LocalCall(chosen, settings.current())(operands))
 
 
-@ON_GPU
+@needs_hopper
 @pytest.mark.parametrize("config", plan_shifting.CONFIGS, ids=str)
 def test_many_tiles_and_steps_are_exact_on_all_of_the_gpu(config):
     case = replace(BY_NAME["few_rows_unaligned_weights"], rows=(300,), n=9001, k=2051)

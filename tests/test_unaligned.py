@@ -1,7 +1,6 @@
 """Factors whose rows TMA cannot follow, on the CPU model and the GPU."""
 
 import pytest
-import torch
 
 import dist_gemm
 from cases import BF16, FP16, FP32, Case
@@ -13,6 +12,7 @@ from dist_gemm.problem import Operands, Options
 from dist_gemm.validate import describe
 from dist_gemm.writers import ReduceScatterWriter, StandardOutputWriter
 from job import configured
+from marks import needs_hopper
 from model.job import ModelJob
 
 # With the factors that the kernel must copy. Most take several blocks, the last of them in part.
@@ -88,10 +88,7 @@ def test_a_padded_result_has_room_for_its_last_rows_store():
     job.check(seed=0)
 
 
-@pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
-    reason="needs a Hopper GPU",
-)
+@needs_hopper
 @pytest.mark.parametrize("case", [*PADDED, *DOTS], ids=str)
 def test_a_product_is_exact_on_the_gpu(case):
     call = case.call(device="cuda:0")
