@@ -25,14 +25,23 @@ struct OperandMaps {
   TensorMap whole, last;
   int extent;  // where loading stops
   Eviction eviction;
-  int parts;  // the blocks of a cluster that need one tile of it
+  int parts;       // the blocks of a cluster that need one tile of it
+  int part_lines;  // that each of them loads
+};
+
+// Parts are multiples of 8 lines, so in a cluster of any shape the tile may end within one. That
+// part has a map of its own, and any after it are empty.
+struct UnevenMaps : OperandMaps {
+  TensorMap shorter;
 };
 
 // The loads of one operand for one tile. The `Parts` blocks that need it each load a part for all.
 // With 0, the maps say how many.
 template <class Operand, int Parts> class OperandLoads {
  public:
-  DG_DEVICE OperandLoads(const OperandMaps& maps, int batch, int first, int part, u16 blocks)
+  using Maps = typename Choice<Parts == 0, UnevenMaps, OperandMaps>::Type;
+
+  DG_DEVICE OperandLoads(const Maps& maps, int batch, int first, int part, u16 blocks)
       : bytes(larger(0, smaller(maps.extent - first, Operand::extent)) * Operand::line_bytes),
         policy(ptx::cache_policy(maps.eviction)),
         batch(batch),
@@ -42,6 +51,11 @@ template <class Operand, int Parts> class OperandLoads {
     const int left = maps.extent - first - line;
     map = left >= part_lines(maps) ? &maps.whole : &maps.last;
     has_part = left > 0;
+    if constexpr (Parts == 0) {
+      const int in_tile = Operand::panel_lines - line;
+      if (in_tile < maps.part_lines && in_tile <= left) map = &maps.shorter;
+      has_part &= in_tile > 0;
+    }
   }
 
   DG_DEVICE void prefetch_map() const {
@@ -64,7 +78,7 @@ template <class Operand, int Parts> class OperandLoads {
 
  private:
   DG_DEVICE static int part_lines(const OperandMaps& maps) {
-    if constexpr (Parts == 0) return Operand::panel_lines >> ptx::lowest_bit(maps.parts);
+    if constexpr (Parts == 0) return maps.part_lines;
     else return Operand::panel_lines / Parts;
   }
 
@@ -89,14 +103,20 @@ template <class Operand, int Parts> class OperandLoads {
 
 // Made anew for each tile, by the loading thread.
 template <class Config> class TmaSource {
+  using M = OperandTile<Config::tile_m, Config::m_k_major>;
+  using N = OperandTile<Config::tile_n, Config::n_k_major>;
+  using MLoads = OperandLoads<M, Config::cluster_n>;
+  using NLoads = OperandLoads<N, Config::cluster_m>;
+
  public:
   struct Stage {
-    OperandTile<Config::tile_m, Config::m_k_major> m;
-    OperandTile<Config::tile_n, Config::n_k_major> n;
+    M m;
+    N n;
   };
 
   struct Params {
-    OperandMaps m, n;
+    typename MLoads::Maps m;
+    typename NLoads::Maps n;
   };
 
   template <class AnyTile = Tile>
@@ -134,8 +154,8 @@ template <class Config> class TmaSource {
         n(params.n, Config::swap_ab ? tile.batch : matrix_of(tile),
           Config::swap_ab ? tile.row : tile.col, block.m, block.same_n) {}
 
-  const OperandLoads<decltype(Stage::m), Config::cluster_n> m;
-  const OperandLoads<decltype(Stage::n), Config::cluster_m> n;
+  const MLoads m;
+  const NLoads n;
 };
 
 }  // namespace dg

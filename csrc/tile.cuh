@@ -43,7 +43,7 @@ struct ClusterPlace {
 };
 
 // Adds what follows from a configuration's own fields. With `any_cluster`, its `cluster_m` and
-// `cluster_n` are 0, and the launch chooses them. Either way they are powers of two.
+// `cluster_n` are 0, and the launch chooses them.
 template <class Fields> struct Derived : Fields {
   static constexpr int tile_k = 128 / sizeof(typename Fields::Input);
   static constexpr int tile_rows = Fields::swap_ab ? Fields::tile_n : Fields::tile_m;
@@ -65,12 +65,13 @@ template <class Fields> struct Derived : Fields {
     const int rank = ptx::cluster_rank();
     int m, n;
     if constexpr (Fields::any_cluster) {
-      m = rank & (blocks_m - 1), n = rank >> ptx::lowest_bit(blocks_m);
+      n = rank * for_size(0x080a0b0d10162040, blocks_m) >> 6;  // 64 / size, rounded up
+      m = rank - n * blocks_m;
     } else {
       blocks_m = Fields::cluster_m;
       m = rank % blocks_m, n = rank / blocks_m % Fields::cluster_n;
     }
-    const u32 firsts = blocks_m == 1 ? 0xff : blocks_m == 2 ? 0x55 : blocks_m == 4 ? 0x11 : 1;
+    const u32 firsts = for_size(0x01814121114955ff, blocks_m);  // a bit for each multiple of it
     const u16 same_m = (firsts & ((1 << multicast_blocks()) - 1)) << m;
     const u16 same_n = ((1 << blocks_m) - 1) << n * blocks_m;
     return {m, n, same_m, same_n};
@@ -83,6 +84,10 @@ template <class Fields> struct Derived : Fields {
     tile.row += Fields::swap_ab ? n : m;
     tile.col += Fields::swap_ab ? m : n;
   }
+
+ private:
+  // From a table with a byte for each size, from 1 in the lowest to 8.
+  DG_DEVICE static int for_size(u64 table, int size) { return u8(table >> 8 * (size - 1)); }
 };
 
 // A thread's accumulators. Warp w holds 16 values of m from 16 w on, and all of n. Values 2 i and

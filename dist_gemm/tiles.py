@@ -54,9 +54,6 @@ class TileConfig:
     staging_slots: ClassVar[int] = 1  # as in csrc/writers/staging.cuh
     shifts: ClassVar[bool] = False  # whether its source is that of csrc/sm90/shifting.cuh
 
-    def __post_init__(self) -> None:
-        assert self.cluster_m.bit_count() == self.cluster_n.bit_count() == 1, "see csrc/tile.cuh"
-
     @property
     def threads(self) -> int:
         return 128 + 2 * self.tile_m
@@ -232,13 +229,14 @@ CONFIGS = (
 
 
 def _in_any_cluster(*tiles: TileConfig) -> tuple[TileConfig, ...]:
-    """Each block loads an equal part of an operand: a multiple of 8 lines, and at most 256."""
-    shapes = [(m, size // m) for size in (2, 4, 8) for m in (1, 2, 4, 8) if m <= size]
+    """Each block loads a part of an operand, of at most 256 lines."""
+    sides = range(1, MAX_CLUSTER_SIZE + 1)
+    shapes = [(m, n) for m in sides for n in sides if 1 < m * n <= MAX_CLUSTER_SIZE]
     return tuple(
         replace(tile, cluster_m=m, cluster_n=n, any_cluster=True)
         for tile in tiles
         for m, n in shapes
-        if tile.tile_n % (8 * m) == 0 and tile.tile_n <= 256 * m
+        if tile.tile_n <= 256 * m
     )
 
 

@@ -99,6 +99,15 @@ def test_a_swapped_tile_takes_its_cluster_from_the_launch(seed):
         job.check(seed)
 
 
+@pytest.mark.parametrize("rows", [1, 32, 33, 96, 97, 111, 112, 113, 217])
+def test_the_product_may_end_anywhere_in_uneven_parts(rows, seed):
+    """They have 32, 32, 32 and 16 lines."""
+    config = TileConfig(64, 112, True, cluster_m=4, any_cluster=True)
+    job = ModelJob(sms=two_clusters(config))
+    job.queue(rows_of(rows, n=328), config=config)
+    job.check(seed)
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_two_loading_threads_take_turns_across_tiles(steps, seed):
     in_pairs = [each for each in CONFIGS if each.cluster_m * each.cluster_n == 2]

@@ -183,7 +183,7 @@ def test_further_clusters_go_by_where_rows_start_and_not_by_k():
 
 def test_all_shapes_of_a_tiles_clusters_share_one_kernel():
     configs = [c for c in STRADDLING_CONFIGS if (c.tile, c.swap_ab) == ((128, 128), False)]
-    assert len(configs) == 9
+    assert len(configs) == 19
     assert len(kernels_of(problem_of(512, 512, 520), StandardOutputWriter(), configs)) == 1
 
 

@@ -11,7 +11,7 @@ from dist_gemm.comm.workspace import Workspace
 from dist_gemm.gather.source import WithGather, gathered_source
 from dist_gemm.jit.arguments import Number, Pointer, Struct, TensorMap, Value, Wide, pack
 from dist_gemm.jit.source import cpp, instantiate, template
-from dist_gemm.matrices import Matrices, Matrix
+from dist_gemm.matrices import Matrices, Matrix, ceil_div, round_up
 from dist_gemm.plan import KernelPlan
 from dist_gemm.schedule import grouped_schedule, schedule
 from dist_gemm.tiles import TILE_K, TileConfig, Tiling
@@ -137,31 +137,37 @@ def _source_params(tiling: Tiling, loads: TileConfig, matrices: Matrices) -> Str
     ragged = "a" if matrices.offsets else None
     m_loads = loads.tile_m, loads.cluster_n, tiling.evictions[0], m_name == ragged
     n_loads = loads.tile_n, loads.cluster_m, tiling.evictions[1], n_name == ragged
-    n_maps = _operand_maps(n_name, n, *n_loads)
+    n_maps = _operand_maps(n_name, n, *n_loads, loads.any_cluster)
     if loads.shifts:
         return shifting.source_params(tiling, m, n_maps)
-    return {"m": _operand_maps(m_name, m, *m_loads), "n": n_maps}
+    return {"m": _operand_maps(m_name, m, *m_loads, loads.any_cluster), "n": n_maps}
 
 
 def _operand_maps(
-    name: str, factor: Matrix, tile: int, parts: int, eviction: int, any_start: bool
+    name: str, factor: Matrix, tile: int, parts: int, eviction: int, any_start: bool, uneven: bool
 ) -> Struct:
     """Each of the `parts` blocks that share a tile loads one box of each panel."""
     k_major = factor.tma_strides is not None
     lines = factor if k_major else factor.transposed
-    box_lines = (tile if k_major else TILE_K) // parts
-    assert lines.tma_strides and box_lines % 8 == 0  # whole periods of the swizzle
+    panel = tile if k_major else TILE_K
+    box_lines = round_up(ceil_div(panel, parts), 8)  # whole periods of the swizzle
+    assert lines.tma_strides and (uneven or parts * box_lines == panel)
     line = 128 // factor.dtype.itemsize
     box = line, box_lines, 1
     whole = TensorMap(Pointer(name), lines.dtype, lines.shape[::-1], lines.tma_strides, box)
     # The stand-in for an empty K is one zero, and needs TMA's fill for the rest. So do
     # tiles that may start anywhere.
     extent = factor.shape[1] if k_major and not (factor.zero or any_start) else _NO_EDGE
-    last = replace(whole, box=(line, extent % box_lines or box_lines, 1))
-    return {
+
+    def ending_at(end: int) -> TensorMap:
+        return replace(whole, box=(line, end % box_lines or box_lines, 1))
+
+    maps: Struct = {
         "whole": whole,
-        "last": whole if extent == _NO_EDGE else last,
+        "last": whole if extent == _NO_EDGE else ending_at(extent % panel),
         "extent": extent,
         "eviction": eviction,
         "parts": parts,
+        "part_lines": box_lines,
     }
+    return {**maps, "shorter": ending_at(panel)} if uneven else maps

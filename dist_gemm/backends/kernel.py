@@ -153,6 +153,7 @@ def bind(
     packed = pack(launch.arguments)
     size, fixed = len(packed.data), bytearray(packed.data + bytes(8))
     fillers: list[tuple[int, int, Callable[..., bytes]]] = []
+    encoders: dict[TensorMap, Callable[[int], bytes]] = {}  # so that equal maps are encoded once
     for offset, hole in packed.holes:
         if isinstance(hole, Pointer):
             fillers.append((offset, names.index(hole.name), _pointer_bytes))
@@ -161,7 +162,8 @@ def bind(
         elif isinstance(hole, Captured):
             fillers.append((offset, names.index(hole.name), bytes))
         elif isinstance(hole.start, Pointer):
-            encoder = functools.partial(_encoded, functools.partial(gpu.encode, hole))
+            encode = encoders.setdefault(hole, functools.partial(gpu.encode, hole))
+            encoder = functools.partial(_encoded, encode)
             fillers.append((offset, names.index(hole.start.name), encoder))
         else:
             fixed[offset : offset + 128] = gpu.encode(hole, hole.start)
