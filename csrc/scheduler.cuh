@@ -6,6 +6,7 @@
 // One that `is_fixed` lets any number of threads run it, and gives its first work before the grid
 // ahead has ended. If it `guesses`, that work is the block's only once confirm() has returned true;
 // after false, it starts again. confirm() waits for the one warp that calls reserve().
+// If it `draws`, that work is only a hint until take_seat(), which waits for one warp's `Draw`.
 #pragma once
 
 #include <mailbox.cuh>
@@ -23,6 +24,7 @@ using Work = WorkOn<Tile>;
 template <class Config> using WorkOf = WorkOn<TileOf<Config>>;
 
 template <class Scheduler> inline constexpr bool guesses = false;
+template <class Scheduler> inline constexpr bool draws = false;
 
 // The last tiles, fewer than the clusters, each in several parts: see split_tail.cuh. All but the
 // last part of each tile get a cluster. The spare clusters share the last parts, which are shorter.

@@ -4,8 +4,11 @@
 See docs/performance.md.
 """
 
+import functools
 import math
 from typing import NamedTuple
+
+import numpy as np
 
 from dist_gemm import seats
 from dist_gemm.matrices import LINE_BYTES, ceil_div
@@ -102,10 +105,14 @@ def microseconds(
 ) -> float:
     """A process is taken to have as large a share of the memory system as of the SMs."""
     need = demand(size, tiling, capacity, staged, claims_tiles)
-    if tiling.config.shifts:
-        return predict(need, SHIFTING_RATES)
-    has_own_rates = need.straddling and tiling.config.is_plain and not claims_tiles
-    return predict(need, STRADDLING_RATES if has_own_rates else RATES)
+    return predict(need, rates_for(need, tiling.config))
+
+
+def rates_for(need: Demand, config: TileConfig) -> Rates:
+    if config.shifts:
+        return SHIFTING_RATES
+    has_own_rates = need.straddling and config.is_plain and not need.claims_tiles
+    return STRADDLING_RATES if has_own_rates else RATES
 
 
 def ends_sooner_unstaged(size: Size, tiling: Tiling) -> bool:
@@ -119,16 +126,24 @@ def ends_sooner_unstaged(size: Size, tiling: Tiling) -> bool:
     return is_narrow and is_only and not (tiling.seated_on and is_long and config.tile_m == 64)
 
 
-def at_a_glance(size: Size, config: TileConfig, capacity: Capacity) -> float:
-    """A much quicker guess for a local product with multicast and straddling rows."""
-    sharers = config.sharers
-    if not (resident := capacity.clusters[sharers - 1]):
-        return math.inf
-    (rows, cols), cluster = config.tile, config.cluster_tile
-    fetched = (min(cluster[0], size.m) + min(cluster[1], size.n)) / sharers
-    rates = STRADDLING_RATES
-    step = max(rows * cols / _UNIT_AREA * rates.mma, fetched * rates.fetched)
-    return ceil_div(size.tiles(cluster), resident) * (size.k_steps * step + rates.tile)
+def likeliest(
+    configs: tuple[TileConfig, ...], size: Size, capacity: Capacity, count: int
+) -> tuple[TileConfig, ...]:
+    """By a much quicker guess, for a local product with multicast."""
+    area, rows, cols, sharers = _dimensions(configs)
+    resident, rates = np.array(capacity.clusters)[sharers - 1], STRADDLING_RATES
+    fetched = (np.minimum(rows, size.m) + np.minimum(cols, size.n)) / sharers
+    step = np.maximum(area / _UNIT_AREA * rates.mma, fetched * rates.fetched)
+    tiles = size.batches * -(-size.m // rows) * -(-size.n // cols)
+    time = -(-tiles // np.maximum(resident, 1)) * (size.k_steps * step + rates.tile)
+    order = np.argsort(np.where(resident > 0, time, math.inf), kind="stable")
+    return tuple(configs[i] for i in order[:count])
+
+
+@functools.lru_cache(maxsize=4)
+def _dimensions(configs: tuple[TileConfig, ...]) -> np.ndarray:
+    table = [(each.tile_m * each.tile_n, *each.cluster_tile, each.sharers) for each in configs]
+    return np.array(table, dtype=np.int64).reshape(-1, 4).T
 
 
 def demand(
@@ -152,10 +167,10 @@ def demand(
     height = min(down, tiling.band, nearby)
     gpc_lines, gpc_load, a_part, b_part = 0.0, 0.0, 1.0, 1.0
     if tiling.seated_on:
-        shares = seats.shares_of(tiling.seated_on, tiling.clusters)
+        shares = seats.shares_of(tiling.seated_on, tiling.clusters, sharers)
         spans = seats.spans(down, across, tiling.band, shares)
-        gpc_lines = max(tall * a_lines + wide * b_lines for tall, wide in spans) / GPC_SMS
-        gpc_load = max(shares) / GPC_SMS
+        gpc_lines = max(tall * a_lines + wide * b_lines for tall, wide in spans) * sharers / GPC_SMS
+        gpc_load = max(shares) * sharers / GPC_SMS
         a_part, b_part = (sum(each) / tiling.clusters for each in zip(*spans, strict=True))
     rows_held = size.m if tiles <= _FEW_WAVES * tiling.clusters else tiling.band * cluster_rows
     copies = 2 - 2 ** (1 - across * a_part)  # in the halves of L2 that its readers lie in

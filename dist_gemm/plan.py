@@ -151,6 +151,30 @@ def can_be_seated(problem: Problem, writer: OutputWriter, config: TileConfig) ->
     return config.can_be_seated and writer._built_in and not has_its_own
 
 
+def can_draw_seats(plan: KernelPlan) -> bool:
+    """The same, for that of csrc/sm90/cluster_seats.cuh."""
+    config = plan.tiling.config
+    suits = config.is_plain and config.sharers > 1 and not plan.tiling.tail
+    return suits and plan.writer._built_in and is_plain(plan.problem)
+
+
+def with_drawn_seats(plan: KernelPlan, capacity: Capacity) -> KernelPlan | None:
+    """Nothing where its clusters cannot be seated, or would gain nothing."""
+    if not (capacity.gpcs and can_draw_seats(plan)):
+        return None
+    size = plan.tiling.cluster_size
+    if sum(seats.places_of(capacity, size)) != capacity.clusters[size - 1]:
+        return None
+    tiling = _seated(plan.problem, size_of(plan.problem), plan.tiling, capacity)
+    return replace(plan, tiling=tiling) if tiling.seated_on else None
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether it is a local product with no experts, residual or lambdas."""
+    has_its_own = problem.is_collective or problem.experts or problem.ragged_k
+    return not (has_its_own or _has_long_epilogue(problem))
+
+
 def size_of(problem: Problem) -> cost.Size:
     """K counts 16 bits: a step takes as many bytes, and as long, whatever the operands' dtype."""
     k = ceil_div(problem.a.shape[-1] * problem.a.dtype.itemsize, 2)
@@ -168,9 +192,8 @@ def _local_writer(problem: Problem, matrices: Matrices, config: TileConfig) -> O
 
 def _may_unstage(problem: Problem, matrices: Matrices) -> bool:
     """Whether a local product's threads would have only whole runs of 16-bit values to store."""
-    is_plain = not (_has_long_epilogue(problem) or problem.is_collective or problem.ragged_k)
     in_runs = all(each.in_runs for each in (matrices.out, matrices.bias) if each)
-    return is_plain and in_runs and matrices.out.dtype.itemsize == 2 and not problem.experts
+    return is_plain(problem) and in_runs and matrices.out.dtype.itemsize == 2
 
 
 def _has_registers(problem: Problem, config: TileConfig) -> bool:
@@ -241,14 +264,16 @@ def reseated(plan: KernelPlan, chip: Capacity) -> KernelPlan:
 
 def _seated(problem: Problem, size: cost.Size, tiling: Tiling, capacity: Capacity) -> Tiling:
     """With equal waves, and the band in which a GPC's tiles have the most in common."""
-    (rows, cols), tiles = tiling.config.tile, size.tiles(tiling.config.tile)
+    (rows, cols), tiles = tiling.config.cluster_tile, size.tiles(tiling.config.cluster_tile)
+    sharers = tiling.config.sharers
+    places = capacity.clusters[sharers - 1]
     down, across = ceil_div(size.m, rows), ceil_div(size.n, cols)
-    count = tiling.clusters if tiling.tail else ceil_div(tiles, ceil_div(tiles, capacity.sms))
+    count = tiling.clusters if tiling.tail else ceil_div(tiles, ceil_div(tiles, places))
     if min(down, across) == 1 or count <= len(capacity.gpcs):
         return tiling  # any neighbours are as good, or there are none
-    if tiles <= capacity.sms and size.k_steps <= _STEPS_OF_A_CLAIM:
+    if tiles <= places and size.k_steps <= _STEPS_OF_A_CLAIM:
         return tiling
-    shares = seats.shares_of(capacity, count)
+    shares = seats.shares_of(capacity, count, sharers)
     # Each half of L2 copies what its GPCs read, so they should share out the larger factor.
     weight = math.sqrt(size.n / size.m)
 
@@ -258,12 +283,12 @@ def _seated(problem: Problem, size: cost.Size, tiling: Tiling, capacity: Capacit
 
     # A low last band would run out of step with the others, and read the weights again.
     even = {ceil_div(down, ceil_div(down, most)) for most in range(2, _TALLEST_SEATED_BAND + 1)}
-    band = min(sorted(even), key=lines)
+    band = min(sorted(even | {1} if sharers > 1 else even), key=lines)
     evictions = _evictions(problem, size, tiling.config, count, band)
     # The smallest tiles of a crowded wave stay in step over a long K only if they start together.
     is_crowded = tiles == count >= 0.7 * capacity.sms and min(down, across) > 2
     is_long = size.k_steps >= cost.STEPS_TO_DRIFT and size.k % TILE_K == 0
-    in_order = is_crowded and is_long and tiling.config.has_two_loaders
+    in_order = is_crowded and is_long and sharers == 1 and tiling.config.has_two_loaders
     seated = Tiling(tiling.config, 1, count, band, evictions, tail=tiling.tail, seated_on=capacity)
     return replace(seated, in_order=in_order)
 

@@ -1,6 +1,6 @@
 """Which of Hopper's tile configurations a problem chooses among."""
 
-from dist_gemm import cost, plan, plan_dots, plan_experts, plan_fp8, plan_shifting, tiles
+from dist_gemm import cost, plan, plan_dots, plan_experts, plan_fp8, plan_refined, plan_shifting, tiles
 from dist_gemm.matrices import LINE_BYTES, Matrices
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Problem
@@ -27,13 +27,23 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def configs_for(problem: Problem) -> tuple[TileConfig, ...]:
+    """All that it may get, at any size."""
+    if plan_refined.is_plain(problem):
+        return plan_refined.configs_for(problem)
+    return _own_configs(problem) + _clusters_for(problem)
+
+
+def _own_configs(problem: Problem) -> tuple[TileConfig, ...]:
     if problem.a.dtype in FP8_DTYPES:
         return plan_fp8.fitting(problem, plan_fp8.GROUPED if problem.experts else plan_fp8.CONFIGS)
-    if problem.experts:
-        return GROUPED
-    is_local = not (problem.is_collective or problem.ragged_k)
-    straddles = is_local and min(Matrices.of(problem).alignments) < LINE_BYTES
-    return tiles.CONFIGS + tiles.STRADDLING_CONFIGS if straddles else tiles.CONFIGS
+    return GROUPED if problem.experts else tiles.CONFIGS
+
+
+def _clusters_for(problem: Problem) -> tuple[TileConfig, ...]:
+    has_its_own = problem.is_collective or problem.ragged_k or problem.experts
+    if has_its_own or problem.a.dtype in FP8_DTYPES:
+        return ()
+    return tiles.STRADDLING_CONFIGS if min(Matrices.of(problem).alignments) < LINE_BYTES else ()
 
 
 def plan_kernel(
@@ -49,7 +59,10 @@ def plan_kernel(
         )
     if not batch_invariant and (uncopied := _without_a_copy(problem, writer, capacity)):
         return uncopied
-    configs = _shortlist(configs_for(problem), plan.size_of(problem), capacity)
+    if writer is None and plan_refined.applies(problem, capacity):
+        return plan_refined.ranked(problem, capacity, batch_invariant)[0]
+    clusters = cost.likeliest(_clusters_for(problem), plan.size_of(problem), capacity, _SHORTLIST)
+    configs = _own_configs(problem) + clusters
     return plan.plan_kernel(problem, writer, capacity, batch_invariant, configs)
 
 
@@ -61,11 +74,3 @@ def _without_a_copy(
     if dots and problem.m <= 2 and problem.n * problem.k <= _MOST_WEIGHTS_FOR_DOTS:
         return dots
     return plan_shifting.plan_kernel(problem, writer, capacity) or dots
-
-
-def _shortlist(
-    configs: tuple[TileConfig, ...], size: cost.Size, capacity: Capacity
-) -> tuple[TileConfig, ...]:
-    many = [each for each in configs if each.any_cluster]
-    many.sort(key=lambda each: cost.at_a_glance(size, each, capacity))
-    return (*(each for each in configs if not each.any_cluster), *many[:_SHORTLIST])

@@ -1,7 +1,9 @@
 """The pieces of work of one launch: the host half of csrc/scheduler.cuh."""
 
 import ctypes
+import itertools
 import math
+from collections.abc import Iterable
 
 from dist_gemm import seats
 from dist_gemm.backends.gpu import Status
@@ -63,6 +65,31 @@ def seated_schedule(problem: Problem, matrices: Matrices, tiling: Tiling) -> Str
         "spare_stages": int(bool(chip) and min(matrices.alignments) < LINE_BYTES),
         "seat_of_sm": memoryview(table).cast("I").tolist(),
     }
+
+
+def cluster_schedule(problem: Problem, tiling: Tiling) -> Struct:
+    """`ClusterSchedule` of csrc/sm90/cluster_seats.cuh."""
+    chip, size = tiling.seated_on, tiling.cluster_size
+    places: tuple[int, ...] = ()
+    shares, table = places, bytes(seats.MOST_SMS)
+    if chip:
+        places, shares = seats.places_of(chip, size), seats.shares_of(chip, tiling.clusters, size)
+        table = seats.gpc_of_each_sm(chip)
+        assert sum(places) * size == tiling.blocks
+        assert not tiling.in_order  # consumers would let the next grid draw too soon
+    return {
+        **schedule(problem, tiling, None),
+        "claims": Pointer("claims"),
+        "places": _per_gpc(places),
+        "shares": _per_gpc(shares),
+        "firsts": _per_gpc(itertools.accumulate(shares[:-1], initial=0)),
+        "seats": tiling.clusters,
+        "gpc_of_sm": memoryview(table).cast("I").tolist(),
+    }
+
+
+def _per_gpc(counts: Iterable[int]) -> Wide:
+    return Wide(int.from_bytes(bytes(counts), "little"))
 
 
 def grouped_schedule(

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dist_gemm.tiles import Capacity
 
 MOST_SMS = 144
-CLAIMS_BYTES = 4 * (1 + MOST_SMS)
+MOST_GPCS = 8
+CLAIMS_BYTES = 4 * MOST_SMS + 16
 NO_SEAT = 255
 _PAIR = 2  # SMs come in pairs
 _LARGEST_GPC = 18
@@ -28,7 +29,8 @@ def gpcs_of(sms: int, clusters_at_once: Callable[[int], int]) -> tuple[int, ...]
         if count < 0:
             return ()
         gpcs += [size] * count
-    return tuple(sorted(gpcs)) if sms * 3 // 4 < sum(gpcs) <= sms <= MOST_SMS else ()
+    fits = sms * 3 // 4 < sum(gpcs) <= sms <= MOST_SMS and len(gpcs) <= MOST_GPCS
+    return tuple(sorted(gpcs)) if fits else ()
 
 
 def sms_by_gpc(chip: Capacity) -> list[list[int]]:
@@ -43,11 +45,18 @@ def sms_by_gpc(chip: Capacity) -> list[list[int]]:
     return members
 
 
-@functools.lru_cache(maxsize=2 * MOST_SMS)
-def shares_of(chip: Capacity, seats: int) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=MOST_SMS)
+def places_of(chip: Capacity, cluster_size: int) -> tuple[int, ...]:
+    """How many clusters each GPC holds."""
+    sizes = chip.gpcs if cluster_size > _PAIR else map(len, sms_by_gpc(chip))
+    return tuple(each // cluster_size for each in sizes)
+
+
+@functools.lru_cache(maxsize=8 * MOST_SMS)
+def shares_of(chip: Capacity, seats: int, cluster_size: int = 1) -> tuple[int, ...]:
     """Each GPC's run of seats, as even as can be."""
-    shares = [len(each) for each in sms_by_gpc(chip)]
-    for _ in range(chip.sms - seats):
+    shares = list(places_of(chip, cluster_size))
+    for _ in range(sum(shares) - seats):
         shares[max(reversed(range(len(shares))), key=shares.__getitem__)] -= 1
     return tuple(shares)
 
@@ -61,6 +70,12 @@ def seat_of_each_sm(chip: Capacity, seats: int) -> bytes:
         for sm in sorted(sorted(each, key=lambda sm: sm % _PAIR)[:share])
     ]
     return bytes(seated.index(sm) if sm in seated else NO_SEAT for sm in range(MOST_SMS))
+
+
+@functools.lru_cache(maxsize=MOST_SMS)
+def gpc_of_each_sm(chip: Capacity) -> bytes:
+    gpc_of = {sm: gpc for gpc, members in enumerate(sms_by_gpc(chip)) for sm in members}
+    return bytes(gpc_of.get(sm, 0) for sm in range(MOST_SMS))
 
 
 @functools.lru_cache(maxsize=1 << 14)

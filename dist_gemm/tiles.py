@@ -147,7 +147,7 @@ class Tiling:
     # Whether the next grid waits until all tiles are done. Its blocks then start together, and do
     # not crowd onto the SMs that this one leaves free.
     in_order: bool = False
-    seated_on: Capacity | None = None  # the chip, if each of its SMs gets a block: see seats.py
+    seated_on: Capacity | None = None  # the chip, if the grid fills it: see seats.py
 
     @property
     def splits_k(self) -> bool:
@@ -167,7 +167,8 @@ class Tiling:
 
     @property
     def blocks(self) -> int:
-        return self.seated_on.sms if self.seated_on else self.clusters * self.cluster_size
+        size = self.cluster_size
+        return size * (self.seated_on.clusters[size - 1] if self.seated_on else self.clusters)
 
     def __str__(self) -> str:
         split = f" (here {self.split})" * (self.config.max_split > 1)
@@ -242,12 +243,35 @@ def _in_any_cluster(*tiles: TileConfig) -> tuple[TileConfig, ...]:
 
 # Further ones for a local product whose rows straddle L2's lines. Each row then takes more
 # requests, and it pays to share them among more blocks. A tile's clusters all use one kernel.
-STRADDLING_CONFIGS = _in_any_cluster(
-    *_upright(192, (80, 112, 128, 144, 160, 176, 192, 208, 224)),
-    *_swapped(192, (72, 88, 104, 120, 160, 208, 224)),
+ANY_CLUSTER_CONFIGS = _in_any_cluster(
+    *_upright(192, (80, 96, 112, 128, 144, 160, 176, 192, 208, 224)),
+    *_swapped(192, (72, 88, 104, 120, 144, 160, 208, 224)),
     *_upright(128, (56, 80, 96, 112, 128, 144, 160, 176, 208, 224, 288)),
-    *_swapped(128, (72, 88, 96, 112, 136, 144, 160, 176, 208, 224, 256, 288, 320)),
-    *_upright(64, (48, 56, 64, 80, 96, 128, 144, 160)),
-    *_swapped(64, (80, 96, 128, 144, 160, 192)),
+    *_swapped(128, (72, 80, 88, 96, 112, 136, 144, 160, 168, 176, 208, 224, 232, 256)),
+    *_swapped(128, (288, 304, 320)),
+    *_upright(64, (48, 56, 64, 80, 96, 112, 128, 144, 160)),
+    *_swapped(64, (80, 96, 112, 128, 144, 160, 192)),
 )
-EVERY_CONFIG = CONFIGS + STRADDLING_CONFIGS
+# Those that cost.py can rank without plan_refined.py: of 2, 4 or 8 blocks, which load equal parts.
+STRADDLING_CONFIGS = tuple(
+    each
+    for each in ANY_CLUSTER_CONFIGS
+    if each.sharers.bit_count() == 1 and each.tile_n % (8 * each.cluster_m) == 0
+)
+# And those that also pay where rows are aligned.
+ALIGNED_ANY_CLUSTER_CONFIGS = _in_any_cluster(
+    *_upright(192, (160, 208)),
+    *_swapped(192, (104, 160)),
+    *_upright(128, (80, 96)),
+    *_swapped(128, (80, 208, 304)),
+    *_upright(64, (80, 96)),
+    *_swapped(64, (112,)),
+)
+# Sizes between those of CONFIGS, which only plan_refined.py can tell apart.
+CLOSER_CONFIGS = (
+    *_swapped(192, (80, 88, 96)),
+    *_swapped(128, (152, 168, 184, 200, 216, 224, 232, 248)),
+    *_swapped(128, (72, 136), splits_tail=True),
+    *_swapped(64, (88, 104)),
+)
+EVERY_CONFIG = CONFIGS + CLOSER_CONFIGS + ANY_CLUSTER_CONFIGS

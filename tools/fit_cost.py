@@ -27,14 +27,18 @@ class Timings:
 
     def __init__(self, sweeps: list[dict[str, Any]], straddling: bool | None = None) -> None:
         """Of the shapes whose rows straddle lines, or of those whose rows do not, or of both."""
-        shapes = [(_capacity(sweep), row) for sweep in sweeps for row in sweep["shapes"]]
+        shapes = [(capacity_of(sweep), row) for sweep in sweeps for row in sweep["shapes"]]
         # A K that is no multiple of 8 needs a copy, which is not modelled.
         rests = {None: range(0, TILE_K, 8), True: range(8, TILE_K, 8), False: range(1)}[straddling]
         shapes = [each for each in shapes if each[1]["shape"][2] % TILE_K in rests]
         entries = [
             (i, *shape, each) for i, shape in enumerate(shapes) for each in shape[1]["tilings"]
         ]
-        demands = [_demand(capacity, row["shape"], each) for _, capacity, row, each in entries]
+        demands = [
+            cost.demand(size_of(row), tiling, capacity, staged, claims_tiles=False)
+            for capacity, row in shapes
+            for tiling, staged in tilings_of(row, capacity)
+        ]
         # A power of an exact zero has no gradient.
         self.need = cost.Demand(*(torch.tensor(demands, dtype=torch.float64).T))
         nudged = "last_load", "straddling_lines", "shifted_arrivals"
@@ -98,21 +102,27 @@ def fit(
     return cost.Rates(*(float(f"{rate:.3g}") for rate in (start * logarithms.exp()).tolist()))
 
 
-def _capacity(sweep: dict[str, Any]) -> Capacity:
+def capacity_of(sweep: dict[str, Any]) -> Capacity:
     """A sweep may hold only its count of SMs, and is then taken for an H200's."""
     fields = sweep.get("capacity") or Capacity.of_sms(sweep["sms"])
     return Capacity(*(tuple(each) if isinstance(each, list) else each for each in fields))
 
 
-def _demand(capacity: Capacity, shape: list[int], entry: dict[str, Any]) -> cost.Demand:
-    fields = entry["tiling"]
-    tail = fields["tail"] and Tail(*fields["tail"])
-    parts = {"config": TileConfig(**fields["config"]), "tail": tail}
-    tiling = Tiling(**fields | parts | {"seated_on": fields.get("seated_on") and capacity})
-    m, n, k = shape
+def size_of(row: dict[str, Any]) -> cost.Size:
+    m, n, k = row["shape"]
     alignment = math.gcd(2 * k, LINE_BYTES)
-    size = cost.Size(1, m, n, k, (alignment, alignment))
-    return cost.demand(size, tiling, capacity, entry["staged"], claims_tiles=False)
+    return cost.Size(1, m, n, k, (alignment, alignment))
+
+
+def tilings_of(row: dict[str, Any], capacity: Capacity) -> list[tuple[Tiling, bool]]:
+    """Each with whether it was staged."""
+
+    def tiling_of(fields: dict[str, Any]) -> Tiling:
+        tail = fields["tail"] and Tail(*fields["tail"])
+        parts = {"config": TileConfig(**fields["config"]), "tail": tail}
+        return Tiling(**fields | parts | {"seated_on": fields.get("seated_on") and capacity})
+
+    return [(tiling_of(each["tiling"]), each["staged"]) for each in row["tilings"]]
 
 
 if __name__ == "__main__":
@@ -123,9 +133,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     # Sums over ranks and FP8 take the rates for misaligned rows from RATES, and --only fits those.
     kind = arguments.straddling or (False if arguments.only is names else None)
-    measured = Timings([json.loads(path.read_text()) for path in arguments.sweeps], kind)
+    timings = Timings([json.loads(path.read_text()) for path in arguments.sweeps], kind)
     current = cost.STRADDLING_RATES if arguments.straddling else cost.RATES
-    fitted = fit(measured, arguments.only, current)
+    fitted = fit(timings, arguments.only, current)
     print(fitted)
-    before, after = measured.mean_regret(current), measured.mean_regret(fitted)
+    before, after = timings.mean_regret(current), timings.mean_regret(fitted)
     print(f"The choice over the quickest tiling: {before:.4f} now, {after:.4f} with these rates")

@@ -51,6 +51,13 @@ template <class A, class B> struct Fp8Types {
 #define DG_OPERANDS_104 DG_OPERANDS_96, DG_D4(48)
 #define DG_OPERANDS_120 DG_OPERANDS_112, DG_D4(56)
 #define DG_OPERANDS_136 DG_OPERANDS_128, DG_D4(64)
+#define DG_OPERANDS_152 DG_OPERANDS_144, DG_D4(72)
+#define DG_OPERANDS_168 DG_OPERANDS_160, DG_D4(80)
+#define DG_OPERANDS_184 DG_OPERANDS_176, DG_D4(88)
+#define DG_OPERANDS_200 DG_OPERANDS_192, DG_D4(96)
+#define DG_OPERANDS_216 DG_OPERANDS_208, DG_D4(104)
+#define DG_OPERANDS_232 DG_OPERANDS_224, DG_D4(112)
+#define DG_OPERANDS_248 DG_OPERANDS_240, DG_D4(120)
 #define DG_NAMES_8 "%0, %1, %2, %3"
 #define DG_NAMES_16 DG_NAMES_8 ", %4, %5, %6, %7"
 #define DG_NAMES_32 DG_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -74,6 +81,13 @@ template <class A, class B> struct Fp8Types {
 #define DG_NAMES_104 DG_NAMES_96 ", %48, %49, %50, %51"
 #define DG_NAMES_120 DG_NAMES_112 ", %56, %57, %58, %59"
 #define DG_NAMES_136 DG_NAMES_128 ", %64, %65, %66, %67"
+#define DG_NAMES_152 DG_NAMES_144 ", %72, %73, %74, %75"
+#define DG_NAMES_168 DG_NAMES_160 ", %80, %81, %82, %83"
+#define DG_NAMES_184 DG_NAMES_176 ", %88, %89, %90, %91"
+#define DG_NAMES_200 DG_NAMES_192 ", %96, %97, %98, %99"
+#define DG_NAMES_216 DG_NAMES_208 ", %104, %105, %106, %107"
+#define DG_NAMES_232 DG_NAMES_224 ", %112, %113, %114, %115"
+#define DG_NAMES_248 DG_NAMES_240 ", %120, %121, %122, %123"
 
 // d = a * b, or d += a * b, for a 64 x 16 and a 16 x N matrix in shared memory, given by their
 // descriptors. An operand is transposed when K is not its contiguous dimension. In FP8 they
@@ -112,12 +126,19 @@ DG_MMA(120, 60, 61, 62, 63, 64, 65)
 DG_MMA(128, 64, 65, 66, 67, 68, 69)
 DG_MMA(136, 68, 69, 70, 71, 72, 73)
 DG_MMA(144, 72, 73, 74, 75, 76, 77)
+DG_MMA(152, 76, 77, 78, 79, 80, 81)
 DG_MMA(160, 80, 81, 82, 83, 84, 85)
+DG_MMA(168, 84, 85, 86, 87, 88, 89)
 DG_MMA(176, 88, 89, 90, 91, 92, 93)
+DG_MMA(184, 92, 93, 94, 95, 96, 97)
 DG_MMA(192, 96, 97, 98, 99, 100, 101)
+DG_MMA(200, 100, 101, 102, 103, 104, 105)
 DG_MMA(208, 104, 105, 106, 107, 108, 109)
+DG_MMA(216, 108, 109, 110, 111, 112, 113)
 DG_MMA(224, 112, 113, 114, 115, 116, 117)
+DG_MMA(232, 116, 117, 118, 119, 120, 121)
 DG_MMA(240, 120, 121, 122, 123, 124, 125)
+DG_MMA(248, 124, 125, 126, 127, 128, 129)
 DG_MMA(256, 128, 129, 130, 131, 132, 133)
 #undef DG_MMA
 

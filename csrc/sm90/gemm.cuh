@@ -33,7 +33,12 @@ class Gemm {
         load(arguments, shared, waiter, loaders == 2 && warp == 3);
       } else {
         if (warp == 1) init_barriers(shared);
-        meet();
+        if constexpr (draws<Scheduler>) {
+          if (warp == 2) draw(arguments, shared);
+          else meet();
+        } else {
+          meet();
+        }
         start(arguments, shared, warp == 2);
         Writer::help(arguments.writer, shared.writer, waiter, warp - 1);
       }
@@ -159,12 +164,19 @@ class Gemm {
     }
   }
 
+  DG_DEVICE static void draw(const Arguments& arguments, Shared& shared) {
+    typename Scheduler::Draw draw(arguments.schedule);
+    meet();
+    draw.announce(shared.rest.scheduler, arguments.status);
+  }
+
   DG_DEVICE static void start(const Arguments& arguments, Shared& shared, bool reserves = false) {
     if constexpr (guesses<Scheduler>) {
       if (reserves) Scheduler::reserve(arguments.schedule, shared.rest.scheduler, arguments.status);
     }
     ptx::wait_for_prior_grid();
-    if (guesses<Scheduler> && !reserves) return;  // the next grid must reserve after this one
+    // The next grid must reserve or draw after this one.
+    if ((guesses<Scheduler> || draws<Scheduler>) && !reserves) return;
     if (!Writer::needs_sync && arguments.next_grid == NextGrid::early) ptx::allow_next_grid();
   }
 
@@ -187,10 +199,10 @@ class Gemm {
         arguments.source, scheduler, shared.stage, {shared.barriers, waiter}, turn);
     const int warm_steps = arguments.schedule.warm_steps;
     if constexpr (Scheduler::is_fixed) {
-      loader.run_fixed(warm_steps, [&] {
+      const auto meet_once = [&] {
         if (!needs_guess) meet();
-        start(arguments, shared);
-      });
+      };
+      loader.run_fixed(warm_steps, meet_once, [&] { start(arguments, shared); });
     } else {
       const Work guess = arguments.schedule.template work<Config>(ptx::cluster_index());
       loader.run_guessing(guess, warm_steps, [&] {
@@ -213,6 +225,7 @@ class Gemm {
     if constexpr (guesses<Scheduler>) {
       if (!scheduler.confirm()) ring.discard(smaller(scheduler.guessed_steps(), stages));
     }
+    if constexpr (draws<Scheduler>) scheduler.take_seat();
     const Loop loop(arguments.loop, shared.stage, warp);
     const float alpha = arguments.alpha_on_device ? *arguments.alpha_on_device : arguments.alpha;
 

@@ -16,17 +16,21 @@ template <class Config, class Source, class Scheduler, int Stages, int Loaders> 
     this->ring.slot = turn;
   }
 
-  // These two are called by a whole warp. start() meets the rest of the cluster and awaits the grid
-  // ahead. Until then, only L2 is asked for anything.
+  // These two are called by a whole warp. They meet the rest of the cluster, and start() awaits the
+  // grid ahead. Until then, only L2 is asked for anything.
 
   // Finding a tile takes half a microsecond, so a fixed schedule's first is found before the start.
-  template <class Start> DG_DEVICE void run_fixed(int warm_steps, Start start) {
+  template <class Meet, class Start>
+  DG_DEVICE void run_fixed(int warm_steps, Meet meet, Start start) {
     Work work{};
     bool has_work = scheduler.next_to_load(work);
-    const Source first(params, work.tile);
+    const Source likely(params, work.tile);
     if (has_work && ahead == 0 && ptx::elect_one()) {
-      first.warm_up(work.k_begin, end_after(work, warm_steps));
+      likely.warm_up(work.k_begin, end_after(work, warm_steps));
     }
+    meet();
+    if constexpr (draws<Scheduler>) scheduler.take_seat(work, has_work);
+    const Source first = draws<Scheduler> ? Source(params, work.tile) : likely;
     start();
     if (!ptx::elect_one()) return;
     if constexpr (guesses<Scheduler>) {

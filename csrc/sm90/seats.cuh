@@ -17,6 +17,7 @@ inline constexpr int most_sms = 144;
 // The grids that share them must have one size, and follow each other in a stream.
 struct Claims {
   u32 blocks, of_sm[most_sms];
+  u64 drawn;  // unlike those, zero between grids: see cluster_seats.cuh
 
   // By a whole warp: an SM that no other block of the grid gets, or -1 if the counts are spoilt.
   //

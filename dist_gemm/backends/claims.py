@@ -8,7 +8,7 @@ from dist_gemm.seats import CLAIMS_BYTES
 
 _IN_A_BLOCK = 1024
 # A module's variable is zeroed, and can be had even while a graph is captured.
-BLOCK = KernelSource("claims", f"__device__ unsigned claims[{_IN_A_BLOCK * CLAIMS_BYTES // 4}];")
+BLOCK = KernelSource("claims", f"__device__ long long claims[{_IN_A_BLOCK * CLAIMS_BYTES // 8}];")
 
 
 class Claims:

@@ -4,9 +4,9 @@ from dist_gemm.backends.gemm import Parts
 from dist_gemm.backends.gpu import Status
 from dist_gemm.comm.workspace import Workspace
 from dist_gemm.jit.source import template
-from dist_gemm.plan import KernelPlan, can_be_seated
+from dist_gemm.plan import KernelPlan, can_be_seated, can_draw_seats
 from dist_gemm.plan_fp8 import Fp8Config
-from dist_gemm.schedule import seated_schedule
+from dist_gemm.schedule import cluster_schedule, seated_schedule
 from dist_gemm.writers.base import Step
 from dist_gemm.writers.scales import block_scales
 
@@ -20,6 +20,10 @@ def steps(
         parts.scheduler_type = "sm90::SeatedScheduler<Config>"
         parts.arguments["schedule"] = seated_schedule(plan.problem, plan.matrices, plan.tiling)
         parts.headers.append("sm90/seats.cuh")
+    elif can_draw_seats(plan):
+        parts.scheduler_type = "sm90::ClusterScheduler<Config>"
+        parts.arguments["schedule"] = cluster_schedule(plan.problem, plan.tiling)
+        parts.headers.append("sm90/cluster_seats.cuh")
     types = [parts.source_type, parts.scheduler_type, parts.writer_type]
     parts.arguments["loop"] = {}
     if isinstance(config := plan.tiling.config, Fp8Config):

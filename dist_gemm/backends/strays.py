@@ -53,7 +53,7 @@ def _homes(chip: Capacity, clocks: list[int]) -> tuple[int, ...]:
         cycles - (at - times[0]) * _CYCLES_PER_NS
         for at, cycles in zip(times, clocks[1::2], strict=True)
     ]
-    gpc_of = {sm: gpc for gpc, members in enumerate(seats.sms_by_gpc(chip)) for sm in members}
+    gpc_of = seats.gpc_of_each_sm(chip)
 
     def home(stray: int) -> int:
         return gpc_of[min(range(first_stray), key=lambda sm: abs(counts[sm] - counts[stray]))]
