@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_gemm import cost
+from dist_gemm import cost, seats
+from dist_gemm.matrices import ceil_div
 from dist_gemm.tiles import Capacity, Tiling
 
 WEIGHTS = Path(__file__).with_name("correction.npz")
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
     blocks_down: int  # in a cluster
     blocks_across: int
     band: int
+    fullest_lines: float  # if seated: see seats.py
 
 
 FEATURES = (*cost.Demand._fields, *Layout._fields, "microseconds")
@@ -52,6 +54,11 @@ def features(
 def _layout(size: cost.Size, tiling: Tiling) -> Layout:
     config = tiling.config
     (rows, cols), (cluster_rows, cluster_cols) = config.tile, config.cluster_tile
+    fullest = 0.0
+    if tiling.seated_on:
+        down, across = ceil_div(size.m, cluster_rows), ceil_div(size.n, cluster_cols)
+        shares = seats.shares_of(tiling.seated_on, tiling.clusters, config.sharers)
+        fullest = seats.fullest_lines(down, across, tiling.band, shares, config.cluster_tile)
     return Layout(
         size.m,
         size.n,
@@ -64,6 +71,7 @@ def _layout(size: cost.Size, tiling: Tiling) -> Layout:
         cluster_rows // rows,
         cluster_cols // cols,
         tiling.band,
+        fullest,
     )
 
 

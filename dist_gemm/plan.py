@@ -23,6 +23,7 @@ _WAVES_IN_STEP = 3
 _STEPS_OF_A_CLAIM = 4  # a block with no more would only wait for its seat
 _STEPS_TO_GAIN_FROM_ORDER = 8
 _TALLEST_SEATED_BAND = 12
+_UNEVEN_GPCS = 1.15
 _L2_FOR_A_BAND = 160 << 10  # for each SM
 _L2_FOR_ACTIVATIONS = 24 << 20
 _WIDEST_WITH_LAMBDAS = 128  # a wider tile has no registers for both lambdas and a tail's parts
@@ -283,7 +284,12 @@ def _seated(problem: Problem, size: cost.Size, tiling: Tiling, capacity: Capacit
 
     # A low last band would run out of step with the others, and read the weights again.
     even = {ceil_div(down, ceil_div(down, most)) for most in range(2, _TALLEST_SEATED_BAND + 1)}
-    band = min(sorted(even | {1} if sharers > 1 else even), key=lines)
+    bands = sorted(sorted(even | {1} if sharers > 1 else even), key=lines)
+    band = bands[0]
+    if tiles <= _WAVES_IN_STEP * count and not tiling.tail and 0 < down % band < band - 1:
+        # A GPC whose tiles lie in the lower last band may set the pace of a whole wave.
+        fullest = {b: seats.fullest_lines(down, across, b, shares, (rows, cols)) for b in bands}
+        band = next(b for b in bands if fullest[b] <= _UNEVEN_GPCS * min(fullest.values()))
     evictions = _evictions(problem, size, tiling.config, count, band)
     # The smallest tiles of a crowded wave stay in step over a long K only if they start together.
     is_crowded = tiles == count >= 0.7 * capacity.sms and min(down, across) > 2

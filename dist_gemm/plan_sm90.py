@@ -1,6 +1,15 @@
 """Which of Hopper's tile configurations a problem chooses among."""
 
-from dist_gemm import cost, plan, plan_dots, plan_experts, plan_fp8, plan_refined, plan_shifting, tiles
+from dist_gemm import (
+    cost,
+    plan,
+    plan_dots,
+    plan_experts,
+    plan_fp8,
+    plan_refined,
+    plan_shifting,
+    tiles,
+)
 from dist_gemm.matrices import LINE_BYTES, Matrices
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Problem

@@ -15,6 +15,7 @@ CLAIMS_BYTES = 4 * MOST_SMS + 16
 NO_SEAT = 255
 _PAIR = 2  # SMs come in pairs
 _LARGEST_GPC = 18
+_FIRST_WAVES = 3
 
 
 def gpcs_of(sms: int, clusters_at_once: Callable[[int], int]) -> tuple[int, ...]:
@@ -82,7 +83,7 @@ def gpc_of_each_sm(chip: Capacity) -> bytes:
 def spans(
     down: int, across: int, band: int, shares: tuple[int, ...]
 ) -> tuple[tuple[int, int], ...]:
-    """How many rows and columns of tiles each GPC has in the first wave: see csrc/order.cuh."""
+    """How many rows and columns of tiles each run of `shares` has: see csrc/order.cuh."""
     found, top, place = [], 0, 0
     for left in shares:
         rows = cols = earlier_cols = 0
@@ -99,3 +100,17 @@ def spans(
                 top, cols, earlier_cols = 0, 0, earlier_cols + cols
         found.append((rows, earlier_cols + cols))
     return tuple(found)
+
+
+def fullest_lines(
+    down: int, across: int, band: int, shares: tuple[int, ...], tile: tuple[int, int]
+) -> float:
+    """The most different lines that any GPC loads, as a mean over the first waves."""
+    left, runs = down * across, []
+    for share in shares * min(_FIRST_WAVES, -(-left // sum(shares))):
+        runs.append(min(share, left))
+        left -= runs[-1]
+    found = spans(down, across, band, tuple(runs))
+    lines = [rows * tile[0] + cols * tile[1] for rows, cols in found]
+    waves = range(0, len(lines), len(shares))
+    return sum(max(lines[first : first + len(shares)]) for first in waves) / len(waves)

@@ -263,9 +263,9 @@ ALIGNED_ANY_CLUSTER_CONFIGS = _in_any_cluster(
     *_upright(192, (160, 208)),
     *_swapped(192, (104, 160)),
     *_upright(128, (80, 96)),
-    *_swapped(128, (80, 208, 304)),
+    *_swapped(128, (80, 88, 208, 304)),
     *_upright(64, (80, 96)),
-    *_swapped(64, (112,)),
+    *_swapped(64, (80, 96, 104, 112, 120, 136)),
 )
 # Sizes between those of CONFIGS, which only plan_refined.py can tell apart.
 CLOSER_CONFIGS = (
@@ -274,4 +274,6 @@ CLOSER_CONFIGS = (
     *_swapped(128, (72, 136), splits_tail=True),
     *_swapped(64, (88, 104)),
 )
-EVERY_CONFIG = CONFIGS + CLOSER_CONFIGS + ANY_CLUSTER_CONFIGS
+EVERY_CONFIG = tuple(
+    dict.fromkeys(CONFIGS + CLOSER_CONFIGS + ANY_CLUSTER_CONFIGS + ALIGNED_ANY_CLUSTER_CONFIGS)
+)

@@ -199,7 +199,8 @@ def main():
     parser.add_argument("--every-tile", action="store_true", help="well over 100 kernels, not 30")
     arguments = parser.parse_args()
     if not arguments.every_tile:
-        tiles.CONFIGS, tiles.STRADDLING_CONFIGS = few_tiles(), ()
+        tiles.CONFIGS, tiles.CLOSER_CONFIGS, tiles.STRADDLING_CONFIGS = few_tiles(), (), ()
+        tiles.ANY_CLUSTER_CONFIGS = tiles.ALIGNED_ANY_CLUSTER_CONFIGS = ()
     dist_gemm.init()
     on_gpu = torch.cuda.is_available()
     dist_gemm.configure(backend="kernel" if on_gpu else "auto", timeout=arguments.timeout)

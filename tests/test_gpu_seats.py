@@ -1,5 +1,6 @@
 """Tiles that are dealt out by SM, on a Hopper GPU: alone, in graphs, and beside other grids."""
 
+import contextlib
 import threading
 
 import pytest
@@ -71,10 +72,22 @@ def captured(counter, times):
     return graph
 
 
+@contextlib.contextmanager
+def holding(sms):
+    """Another stream's grid has that many SMs, until after the work that is queued within."""
+    other, starts = torch.cuda.Stream(), torch.zeros(sms, dtype=torch.int64, device="cuda")
+    hold = bind(staying(Geometry(sms, 32, 1, MAX_SHARED_BYTES), starts, 200_000_000), cuda.gpu(0))
+    torch.cuda.synchronize()
+    hold((), other.cuda_stream)
+    yield
+    torch.cuda.current_stream().synchronize()
+    assert not other.query(), "the products waited for the SMs that were held"
+
+
 def test_a_cluster_lies_within_one_of_the_gpcs_that_we_expect():
     gpu, size = cuda.gpu(0), 8
     members = seats.sms_by_gpc(gpu.capacity)
-    gpc_of = {sm: index for index, each in enumerate(members) for sm in each}
+    gpc_of = seats.gpc_of_each_sm(gpu.capacity)
     sms = torch.zeros(200, size, dtype=torch.int32, device="cuda")
     geometry = Geometry(sms.numel(), 32, size, MAX_SHARED_BYTES // 3)
     bind(KernelLaunch(WHERE, geometry, {"sms": Wide(sms.data_ptr())}), gpu)((), 0)
@@ -143,13 +156,9 @@ def test_threads_may_use_their_own_default_streams():
 @pytest.mark.parametrize("held", [1, 16, 120])
 @pytest.mark.parametrize("shape", [SHAPES[0], LONG_K], ids=str)
 def test_other_work_may_hold_some_sms(shape, held):
-    counter, gpu, other = Counter(*shape), cuda.gpu(0), torch.cuda.Stream()
-    graph, starts = captured(counter, 20), torch.zeros(held, dtype=torch.int64, device="cuda")
-    hold = bind(staying(Geometry(held, 32, 1, MAX_SHARED_BYTES), starts, 200_000_000), gpu)
+    counter = Counter(*shape)
+    graph = captured(counter, 20)
     graph.replay()
-    torch.cuda.synchronize()
-    hold((), other.cuda_stream)
-    graph.replay()
-    torch.cuda.current_stream().synchronize()
-    assert not other.query(), "the products waited for the SMs that were held"
+    with holding(held):
+        graph.replay()
     counter.check(40)

@@ -57,6 +57,7 @@ def test_a_deferred_epilogue_is_exact(config):
 
 
 STANDARD, FROM_REGISTERS = StandardOutputWriter(), RegisterToGMemWriter()
+SQUARE = [each for each in EVERY_CONFIG if each.any_cluster and each.tile == (128, 128)]
 WIDEST, NARROWEST = CONFIGS[0], CONFIGS[-1]
 
 
@@ -65,7 +66,7 @@ def test_an_upright_configuration_is_exact_unstaged(config):
     check_every_split(config, FROM_REGISTERS)
 
 
-@pytest.mark.parametrize("config", [c for c in STRADDLING_CONFIGS if c.tile == (128, 128)], ids=str)
+@pytest.mark.parametrize("config", SQUARE, ids=str)
 def test_transposed_operands_are_multicast_in_any_cluster(config):
     check_every_split(config, a_layout="column", b_layout="row")
 

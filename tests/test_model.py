@@ -9,7 +9,7 @@ import pytest
 from cases import BF16, BY_NAME, CASES, FP16, FP32, SHAPES
 from dist_gemm.comm.workspace import operation_of
 from dist_gemm.shards import CELL_COLS, cell_rows
-from dist_gemm.tiles import CONFIGS, STRADDLING_CONFIGS, TileConfig
+from dist_gemm.tiles import ANY_CLUSTER_CONFIGS, CONFIGS, TileConfig
 from dist_gemm.writers import ReduceScatterWriter, RegisterToGMemWriter, StandardOutputWriter
 from model.job import ModelJob
 from model.machine import ModelError
@@ -18,7 +18,7 @@ from tile_cases import many_tiles, rows_of, two_clusters
 SIGNAL, BARRIER = ReduceScatterWriter(sync="signal"), ReduceScatterWriter(sync="barrier")
 SWAPPED = [config for config in CONFIGS if config.swap_ab and config.tile_n % 64 == 0][-1]
 # One kernel, in each shape of cluster. test_gpu_tiles.py runs all.
-FURTHER_CLUSTERS = [c for c in STRADDLING_CONFIGS if (c.tile, c.swap_ab) == ((64, 64), False)]
+FURTHER_CLUSTERS = [c for c in ANY_CLUSTER_CONFIGS if (c.tile, c.swap_ab) == ((64, 64), False)]
 WHOLE_CELLS_ACROSS = [c for c in CONFIGS if c.tile[1] % CELL_COLS == 0 and not c.is_oversized]
 SMALL_CASES = [case for case in CASES if not case.large]
 SMALL_SHAPES = [case for case in SHAPES if not case.large]

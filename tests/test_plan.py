@@ -20,7 +20,7 @@ from dist_gemm.jit.arguments import divisor
 from dist_gemm.matrices import ceil_div
 from dist_gemm.problem import Layout, Problem, Scatter
 from dist_gemm.shards import Shards
-from dist_gemm.tiles import EVERY_CONFIG, STRADDLING_CONFIGS, Capacity, TileConfig
+from dist_gemm.tiles import ANY_CLUSTER_CONFIGS, CONFIGS, STRADDLING_CONFIGS, Capacity, TileConfig
 from dist_gemm.writers import ReduceScatterWriter, RegisterToGMemWriter, StandardOutputWriter
 
 BF16 = torch.bfloat16
@@ -175,14 +175,14 @@ def test_further_clusters_go_by_where_rows_start_and_not_by_k():
     def has_any(k, pitch):
         a, b = Layout((64, k), (pitch, 1), BF16, True), Layout((k, 64), (1, pitch), BF16, True)
         configs = plan_sm90.configs_for(replace(problem_of(64, 64, k), a=a, b=b))
-        return any(each.any_cluster for each in configs)
+        return set(configs) >= set(STRADDLING_CONFIGS)
 
     assert has_any(1000, 1000) and has_any(1024, 1032)
     assert not has_any(1000, 1024)
 
 
 def test_all_shapes_of_a_tiles_clusters_share_one_kernel():
-    configs = [c for c in STRADDLING_CONFIGS if (c.tile, c.swap_ab) == ((128, 128), False)]
+    configs = [c for c in ANY_CLUSTER_CONFIGS if (c.tile, c.swap_ab) == ((128, 128), False)]
     assert len(configs) == 19
     assert len(kernels_of(problem_of(512, 512, 520), StandardOutputWriter(), configs)) == 1
 
@@ -191,8 +191,9 @@ def test_all_shapes_of_a_tiles_clusters_share_one_kernel():
 @pytest.mark.parametrize("sms", [1, 3, 132])
 def test_the_shortlist_of_clusters_keeps_the_quickest(shape, sms):
     problem, capacity = problem_of(*shape), H100.within(sms)
-    of_all = plan.plan_kernel(problem, None, capacity, configs=EVERY_CONFIG)
-    assert plan_sm90.plan_kernel(problem, None, capacity) == of_all
+    writer = StandardOutputWriter()  # which keeps it from plan_refined.py
+    of_all = plan.plan_kernel(problem, writer, capacity, configs=CONFIGS + STRADDLING_CONFIGS)
+    assert plan_sm90.plan_kernel(problem, writer, capacity) == of_all
 
 
 def test_only_a_blocks_one_plain_tile_skips_the_staging():

@@ -65,6 +65,15 @@ def test_seated_bands_are_as_even_as_their_count_allows(down):
     assert -down % tiling.band < -(-down // tiling.band)
 
 
+def test_the_fullest_gpc_counts_in_each_wave():
+    # The first wave's GPCs have 2 x 2 tiles each, and the second's one has a row of 4.
+    assert seats.fullest_lines(3, 4, 2, (4, 4), (10, 1)) == ((20 + 2) + (10 + 4)) / 2
+
+
+def test_no_band_is_chosen_that_leaves_a_gpc_one_long_row():
+    assert tiling_of(13 * 88, 2560, 2560, configs=(TileConfig(128, 88, True),)).band != 4
+
+
 def test_one_wave_of_a_few_steps_does_not_wait_for_seats():
     assert not tiling_of(384, 1024, 128).seated_on
     assert tiling_of(384, 1024, 1024).seated_on
@@ -81,7 +90,7 @@ def test_only_a_local_product_with_the_whole_chip_is_seated():
 
 def clocks_of(chip, late=0):
     """Each SM reads a little later than the one before, and each GPC's count has its own start."""
-    gpc_of = {sm: gpc for gpc, members in enumerate(seats.sms_by_gpc(chip)) for sm in members}
+    gpc_of = seats.gpc_of_each_sm(chip)
     times = [10**15 + 30 * sm + late * (sm == 5) for sm in range(chip.sms)]
     counts = [10**12 + gpc_of[sm] ** 2 * 50_000 + 2 * (at - 10**15) for sm, at in enumerate(times)]
     return list(itertools.chain.from_iterable(zip(times, counts, strict=True)))

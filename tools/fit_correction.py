@@ -1,29 +1,28 @@
 """Fits the networks of dist_gemm/correction.py to sweeps of tools/sweep_tiles.py. Needs no GPU.
 
-python tools/fit_correction.py h100.json h200.json
+python tools/fit_correction.py tools/timings/* new.json
 
 It replaces the package's weights. Held-out layers are left out of the fit, and judge it.
 """
 
 import argparse
-import json
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from fit_cost import capacity_of, size_of, tilings_of
+from fit_cost import capacity_of, read_sweep, size_of, tilings_of
 from sweep_tiles import HELD_OUT_LAYERS
 from torch import Tensor, nn
 
 from dist_gemm import correction, plan_refined
 
-_COUNT, _WIDTH = 4, 48
+_COUNT, _WIDTH = 4, 64
 _STEPS, _SHAPES_IN_A_STEP = 20_000, 192
-_NOISE = 0.03  # errors beyond this count only in proportion
-_HOPEFUL = 1.5  # how much more an error counts if the tiling was slower than predicted
-_BEHIND = 3  # and how much more a shape counts at cuBLAS's time than far ahead of it
+_NOISE = 0.05  # errors beyond this count only in proportion
+_HOPEFUL = 2.5  # how much more an error counts if the tiling was slower than predicted
+_BEHIND = 5  # and how much more a shape counts at cuBLAS's time than far ahead of it
 
 
 class Timings:
@@ -50,12 +49,17 @@ class Timings:
         times = correction.microseconds(self.features.flatten(0, 1).numpy())
         return torch.tensor(times).view_as(self.time).log()
 
+    def regret(self, predicted: Tensor) -> float:
+        """How much longer the chosen tilings take than the quickest, as a mean of logarithms."""
+        return float((self._chosen(predicted) - self.time.amin(1, True)).mean())
+
     def report(self, predicted: Tensor) -> str:
-        choice = predicted.where(self.is_timed, torch.inf).argmin(1, keepdim=True)
-        time = self.time.gather(1, choice)
-        regret, ratios = (time - self.time.amin(1, True)).mean().exp(), (time - self.cublas).exp()
+        ratios = (self._chosen(predicted) - self.cublas).exp()
         counts = ", ".join(f"{int((ratios > x).sum())} over {x}" for x in (1.05, 1.07, 1.1))
-        return f"{regret:.4f} of the quickest tiling; of {len(time)} ratios to cuBLAS, {counts}"
+        return f"{self.regret(predicted):.2%} too long; of {len(ratios)} ratios to cuBLAS, {counts}"
+
+    def _chosen(self, predicted: Tensor) -> Tensor:
+        return self.time.gather(1, predicted.where(self.is_timed, torch.inf).argmin(1, True))
 
 
 class Networks(nn.Module):
@@ -131,7 +135,7 @@ def _padded(rows: list[Any], fill: float) -> Tensor:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sweeps", type=Path, nargs="+", help="at least one with --held-out")
-    sweeps = [json.loads(path.read_text()) for path in parser.parse_args().sweeps]
+    sweeps = [read_sweep(path) for path in parser.parse_args().sweeps]
     judge = Timings(sweeps, held_out=True)
     fit(Timings(sweeps, held_out=False)).save()
     print(f"On held-out layers, cost.py's choice takes {judge.report(judge.modelled)}")

@@ -5,6 +5,7 @@ python tools/fit_cost.py h100.json h200.json
 
 import argparse
 import json
+import lzma
 import math
 from collections.abc import Collection
 from pathlib import Path
@@ -102,6 +103,11 @@ def fit(
     return cost.Rates(*(float(f"{rate:.3g}") for rate in (start * logarithms.exp()).tolist()))
 
 
+def read_sweep(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    return json.loads(lzma.decompress(data) if path.suffix == ".xz" else data)
+
+
 def capacity_of(sweep: dict[str, Any]) -> Capacity:
     """A sweep may hold only its count of SMs, and is then taken for an H200's."""
     fields = sweep.get("capacity") or Capacity.of_sms(sweep["sms"])
@@ -133,7 +139,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     # Sums over ranks and FP8 take the rates for misaligned rows from RATES, and --only fits those.
     kind = arguments.straddling or (False if arguments.only is names else None)
-    timings = Timings([json.loads(path.read_text()) for path in arguments.sweeps], kind)
+    timings = Timings([read_sweep(path) for path in arguments.sweeps], kind)
     current = cost.STRADDLING_RATES if arguments.straddling else cost.RATES
     fitted = fit(timings, arguments.only, current)
     print(fitted)

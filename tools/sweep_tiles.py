@@ -3,8 +3,8 @@
     python tools/sweep_tiles.py sweep.json
 
 Each ratio is the median of five replays of CUDA graphs whose calls use different weights. The
-graphs take turns. Each tiling's result is checked against cuBLAS's. tools/fit_cost.py reads the
-file.
+graphs take turns. Each tiling's result is checked against cuBLAS's. tools/fit_cost.py and
+tools/fit_correction.py read the file.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from dist_gemm import catalogue, plan, settings
+from dist_gemm import catalogue, plan, plan_refined, settings
 from dist_gemm.backends import cuda
 from dist_gemm.backends.calls import LocalCall
 from dist_gemm.backends.chips import HOPPER
@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--tilings", type=int, default=12, help="to time for each shape")
     parser.add_argument("--rows", type=int, nargs="+")
+    parser.add_argument("--any-rows", type=int, metavar="COUNT", help="for each layer, at random")
     parser.add_argument("--held-out", action="store_true", help="other shapes than the fit's")
     parser.add_argument("--random", type=int, default=0, metavar="COUNT", help="further shapes")
     parser.add_argument(
@@ -143,6 +144,8 @@ def main() -> None:
         list(pool.map(compiler.cubin_of, catalogue.kernels_of(example, None, EVERY_CONFIG)))
     layers, counts = (HELD_OUT_LAYERS, HELD_OUT_ROWS) if arguments.held_out else (LAYERS, ROWS)
     shapes = [(m, n, k) for m in arguments.rows or counts for n, ks in layers.items() for k in ks]
+    if arguments.any_rows:
+        shapes = _at_any_rows(layers, arguments.any_rows)
     shapes += _random_shapes(arguments.random, arguments.k_multiple, seed=3 * arguments.held_out)
     rows = [_measure(shape, memory, arguments.tilings) for shape in shapes]
     machine = {"gpu": torch.cuda.get_device_name(), "capacity": cuda.gpu(0).capacity}
@@ -155,17 +158,23 @@ def main() -> None:
     )
 
 
+def _at_any_rows(layers: dict[int, tuple[int, ...]], count: int) -> list[tuple[int, int, int]]:
+    between = functools.partial(_between, random.Random(count))
+    sizes = [(n, k) for n, ks in layers.items() for k in ks]
+    return [(between(16, 5000), n, k) for n, k in sizes * count]
+
+
 def _random_shapes(count: int, k_multiple: int, seed: int) -> list[tuple[int, int, int]]:
     """Of the sizes at which the choice of tile matters most."""
-    chance = random.Random(seed)
-
-    def between(least: int, most: int, multiple: int = 1) -> int:
-        return multiple * round(least / multiple * (most / least) ** chance.random())
-
+    between = functools.partial(_between, random.Random(seed))
     return [
         (between(16, 5000), between(512, 16384, 128), between(512, 14336, k_multiple))
         for _ in range(count)
     ]
+
+
+def _between(chance: random.Random, least: int, most: int, multiple: int = 1) -> int:
+    return multiple * round(least / multiple * (most / least) ** chance.random())
 
 
 def _measure(shape: tuple[int, int, int], memory: torch.Tensor, most: int) -> dict[str, Any]:
@@ -174,7 +183,9 @@ def _measure(shape: tuple[int, int, int], memory: torch.Tensor, most: int) -> di
     predicted = functools.partial(plan.microseconds, capacity=capacity)
     problem = describe(Operands(a, weights[0]), Options())
     plans = [HOPPER.plan_kernel(problem, None, capacity)]
-    if most > 1:
+    if most > 1 and k % 8 == 0 and plan_refined.applies(problem, capacity):
+        plans = plan_refined.ranked(problem, capacity)[:most]
+    elif most > 1:
         others = (each for each in HOPPER.candidates(problem, None, capacity) if each != plans[0])
         plans += sorted(others, key=predicted)[: most - 1]
     # The cost model is of the tensor cores, to which batch invariance keeps a product.

@@ -12,7 +12,7 @@ from dist_gemm.backends import chips, pad
 from dist_gemm.backends.gpu import Gpu, KernelLaunch, Status
 from dist_gemm.comm.workspace import Workspace
 from dist_gemm.epilogue.program import ROLES
-from dist_gemm.jit.arguments import Captured, Number, Pointer, pack
+from dist_gemm.jit.arguments import Captured, Number, Pointer, TensorMap, pack
 from dist_gemm.matrices import Matrix
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Extras, Operands
