@@ -13,7 +13,7 @@ from dist_gemm import correction, cost, plan, tiles
 from dist_gemm.matrices import LINE_BYTES, Matrices
 from dist_gemm.plan import KernelPlan
 from dist_gemm.problem import Problem
-from dist_gemm.tiles import Capacity, TileConfig
+from dist_gemm.tiles import Capacity, TileConfig, Tiling
 
 # The networks know only what they were fitted to.
 ROWS_ABOVE = 64
@@ -23,6 +23,7 @@ _SLOW_MEMORY = 0.9, 1.5
 _SHORTLIST = 48  # of the many shapes of clusters, so that planning stays quick
 _FINALISTS = 24
 _REACH = 1.25  # how much slower than the quickest cost.py may take a finalist to be
+_DRIFT_RISK = 1.025
 
 
 def is_plain(problem: Problem) -> bool:
@@ -59,6 +60,7 @@ def ranked(problem: Problem, capacity: Capacity, batch_invariant: bool = False) 
     table = features_of(plans)
     is_near = table[:, -1] <= _REACH * table[:, -1].min()
     times = np.where(is_near, correction.microseconds(table), np.inf)
+    times *= [_DRIFT_RISK if _may_drift(size, each.tiling, capacity) else 1 for each in plans]
     timed = [(times[i], plans[i]) for i in times.argsort(kind="stable")[:_FINALISTS] if is_near[i]]
     if forms := [form for _, each in timed for form in _other_forms(each, capacity)]:
         timed += zip(correction.microseconds(features_of(forms)), forms, strict=True)
@@ -68,6 +70,14 @@ def ranked(problem: Problem, capacity: Capacity, batch_invariant: bool = False) 
 def _clusters_for(problem: Problem) -> tuple[TileConfig, ...]:
     straddles = min(Matrices.of(problem).alignments) < LINE_BYTES
     return tiles.ANY_CLUSTER_CONFIGS if straddles else tiles.ALIGNED_ANY_CLUSTER_CONFIGS
+
+
+def _may_drift(size: cost.Size, tiling: Tiling, capacity: Capacity) -> bool:
+    """Whether some H100s take a fifth longer over it than others, which a mean does not show."""
+    is_small = tiling.config.tile_m * tiling.config.tile_n < 96 * 128
+    is_crowded = tiling.seated_on is not None and not tiling.tail and tiling.clusters > 104
+    is_long = size.k_steps >= cost.STEPS_TO_DRIFT and min(size.alignments) == LINE_BYTES
+    return is_small and is_crowded and is_long and capacity.slow_memory > 1.2
 
 
 def _other_forms(chosen: KernelPlan, capacity: Capacity) -> Iterator[KernelPlan]:

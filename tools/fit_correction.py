@@ -20,9 +20,9 @@ from dist_gemm import correction, plan_refined
 
 _COUNT, _WIDTH = 4, 64
 _STEPS, _SHAPES_IN_A_STEP = 20_000, 192
-_NOISE = 0.05  # errors beyond this count only in proportion
-_HOPEFUL = 2.5  # how much more an error counts if the tiling was slower than predicted
-_BEHIND = 5  # and how much more a shape counts at cuBLAS's time than far ahead of it
+_NOISE = 0.07  # errors beyond this count only in proportion
+_HOPEFUL = 5  # how much more an error counts if the tiling was slower than predicted
+_BEHIND = 8  # and how much more a shape counts at cuBLAS's time than far ahead of it
 
 
 class Timings:
@@ -95,6 +95,7 @@ class Networks(nn.Module):
 def fit(timings: Timings, steps: int = _STEPS) -> Networks:
     """Mostly to the differences between a shape's good tilings, since a chip's clock varies."""
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)  # which would halve the pace
     networks, best = Networks(timings), timings.time.amin(1, True)
     shares = ((best - timings.time) / 0.15).softmax(1)
     times = timings.time.where(timings.is_timed, best)
